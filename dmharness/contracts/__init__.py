@@ -1,0 +1,1 @@
+"""What methods, tasks and datasets implement. Plugins import these modules by name."""

@@ -1,0 +1,66 @@
+"""The dataset contract: files with digests, and the rows read from them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Examples as published, before any fitted preprocessing."""
+
+    features: pd.DataFrame | NDArray[Any]
+    """A table of numeric and categorical columns, or float32 images [n, c, h, w] in 0..1."""
+    labels: NDArray[np.int64]
+    """Indices into `Data.classes`."""
+
+
+@dataclass(frozen=True)
+class Domain:
+    """One population. Validation rows are taken from `train`; `test` is the same for every seed."""
+
+    name: str
+    train: Rows
+    test: Rows
+
+
+@dataclass(frozen=True)
+class Data:
+    """A loaded dataset. With two classes, the second is the positive one."""
+
+    classes: tuple[str, ...]
+    source: Domain
+    target: Domain | None = None
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """A file that a dataset reads."""
+
+    path: str
+    """Where it lies inside the data folder, with forward slashes."""
+    sha256: str
+    """The publisher's digest. A download must match it."""
+    url: str | None = None
+    bundled: Path | None = None
+    """A copy that comes with the plugin. It is used as it is, and nothing is downloaded."""
+    other_copies: Mapping[str, str] = field(default_factory=dict)
+    """Digest and description of each other copy that is accepted when it is already on disk."""
+
+
+class Dataset(ABC):
+    """A named source of data. The core finds, downloads and checks `files` before `load`."""
+
+    name: ClassVar[str]
+    credit: ClassVar[str] = ""
+    files: ClassVar[tuple[DataFile, ...]] = ()
+
+    @abstractmethod
+    def load(self, paths: Mapping[str, Path]) -> Data:
+        """Read the data. `paths` maps each `DataFile.path` to a checked, read-only file."""

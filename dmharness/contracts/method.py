@@ -1,0 +1,118 @@
+"""The method contract: point clouds in, one number for each replica out.
+
+Shapes: R replicas, n points, d dimensions. Replicas are separate models that train side by side,
+so no operation may mix values along the first axis.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from itertools import combinations
+from typing import Annotated, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from dmharness.contracts import options as base
+from dmharness.training.randomness import Randomness
+
+
+class Need(Enum):
+    """What a method may need beyond points. The value completes "needs ..." in a skip reason."""
+
+    POSTERIOR = "a sampled latent and the inputs it encodes"
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """One draw of a Gaussian bottleneck, and what it was drawn from."""
+
+    sample: Tensor  # [R, n, latent], not normalised
+    log_density: Tensor  # [R, n], log q(sample | inputs)
+    inputs: Tensor  # [R, n, features]
+
+
+@dataclass(frozen=True)
+class Cloud:
+    """The weighted points of one group."""
+
+    points: Tensor  # [R, n, d]
+    weights: Tensor | None = None  # [R, n], summing to 1; None is uniform
+    rows: Tensor | None = None  # [n]; points with one id, in any cloud, come from one data row
+    posterior: Posterior | None = None
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The weighted mean over the points: [R, n] to [R]."""
+        return values.mean(1) if self.weights is None else (values * self.weights).sum(1)
+
+    def detach(self) -> "Cloud":
+        weights = None if self.weights is None else self.weights.detach()
+        return Cloud(self.points.detach(), weights, self.rows)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a method is built from."""
+
+    dimension: int
+    groups: int
+    features: int
+    """The width of `Posterior.inputs`."""
+    randomness: Randomness
+    """The source of initial weights and noise; the global generator would couple replicas."""
+
+
+class Method(nn.Module, ABC):
+    """A way to measure, differentiably, how far apart groups of points are.
+
+    The engine owns the loop, the optimisers and the weight. Parameters carry the replica axis
+    first. Those under `critic` are trained on `critic_loss`, all others together with the model.
+    """
+
+    name: ClassVar[str]
+    needs: ClassVar[frozenset[Need]] = frozenset()
+
+    class Options(base.Options):
+        weight: Annotated[float, Field(ge=0), base.Search(0.01, 100.0)] = 1.0
+
+    def __init__(self, options: Sequence[Options], setup: Setup) -> None:
+        """`options` has an entry for each replica. They differ in tuned fields only."""
+        super().__init__()
+        self.critic: nn.Module | None = None
+
+    @abstractmethod
+    def penalty(self, clouds: Sequence[Cloud]) -> Tensor:
+        """The loss [R] that pulls the clouds of one condition together."""
+
+    def divergence(self, clouds: Sequence[Cloud]) -> Tensor:
+        """The estimate [R] that early stopping tracks, where the penalty is only a surrogate."""
+        return self.penalty(clouds)
+
+    def critic_loss(self, clouds: Sequence[Cloud]) -> Tensor:
+        """The loss [R] of `critic`, on detached clouds."""
+        raise NotImplementedError(f"method '{self.name}' has a critic but no critic_loss")
+
+
+class PairwiseMethod(Method):
+    """A method defined on two clouds, and averaged over all pairs of groups."""
+
+    @abstractmethod
+    def between(self, first: Cloud, second: Cloud) -> Tensor:
+        """The divergence [R] of two clouds."""
+
+    def penalty(self, clouds: Sequence[Cloud]) -> Tensor:
+        return torch.stack([self.between(*pair) for pair in combinations(clouds, 2)]).mean(0)
+
+
+class NoMatching(Method):
+    """Empirical risk minimisation: the same model, trained on the task loss alone."""
+
+    name = "erm"
+
+    class Options(Method.Options):
+        weight: float = 0.0
+
+    def penalty(self, clouds: Sequence[Cloud]) -> Tensor:
+        return clouds[0].points.new_zeros(len(clouds[0].points))

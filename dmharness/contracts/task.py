@@ -1,0 +1,162 @@
+"""The task contract: which rows form groups, what is matched, and how a model is judged."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.special import softmax
+from torch import Tensor
+
+from dmharness.contracts import options as base
+from dmharness.contracts.data import Data
+from dmharness.contracts.method import Cloud, Need, Posterior
+from dmharness.records import Column
+
+UNLABELLED = -1
+
+Metrics = dict[str, float | str]
+"""Columns of results.csv. Text holds a curve as JSON; NaN is a value that is undefined."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """Encoded rows."""
+
+    inputs: NDArray[np.float32]  # [n, features] or [n, channels, height, width]
+    labels: NDArray[np.int64]  # [n]; a group is either labelled throughout or UNLABELLED
+    groups: NDArray[np.int64]  # [n], indices into Problem.groups
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The data of one seed. Each group has as many rows in a split whatever the seed."""
+
+    train: Split
+    validation: Split
+    test: Split
+    classes: int
+    groups: tuple[str, ...]
+    withheld_labels: NDArray[np.int64] | None = None
+    """Validation labels with the UNLABELLED ones filled in. Only the oracle score sees them."""
+    facts: Mapping[str, float] = field(default_factory=dict)
+    """Properties of the data that reports cite."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The model's view of one step: R replicas, and n rows ordered by group."""
+
+    inputs: Tensor  # [R, n, ...]
+    labels: Tensor  # [R, n]
+    latent: Tensor  # [R, n, latent]
+    logits: Tensor  # [R, n, classes]
+    log_density: Tensor | None  # [R, n], where the latent is sampled
+    sizes: Sequence[int]  # rows of each group
+
+    def latent_clouds(self) -> list[Cloud]:
+        """A cloud for each group, of the latent scaled to a mean squared norm of 1.
+
+        Left as it is, the latent could meet any geometric penalty by shrinking.
+        """
+        centred = self.latent - self.latent.mean(1, keepdim=True)
+        variance = centred.square().mean(1, keepdim=True)
+        points = centred * torch.rsqrt((variance + 1e-12) * centred.shape[2])
+        if self.log_density is None:
+            return [Cloud(part) for part in self.by_group(points)]
+        wholes = (points, self.latent, self.log_density, self.inputs.flatten(2))
+        return [
+            Cloud(part, posterior=Posterior(*drawn))
+            for part, *drawn in zip(*map(self.by_group, wholes), strict=True)
+        ]
+
+    def by_group(self, values: Tensor) -> Sequence[Tensor]:
+        return torch.split(values, list(self.sizes), dim=1)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """One trained model on one split."""
+
+    logits: NDArray[np.float64]  # [n, classes]
+    latent: NDArray[np.float32]  # [n, latent]
+    labels: NDArray[np.int64]
+    groups: NDArray[np.int64]
+
+    @property
+    def probs(self) -> NDArray[np.float64]:
+        return np.asarray(softmax(self.logits, axis=1))
+
+    def where(self, rows: NDArray[np.bool_]) -> "Predictions":
+        return Predictions(
+            self.logits[rows], self.latent[rows], self.labels[rows], self.groups[rows]
+        )
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The points on which the intrinsic measures are taken."""
+
+    points: NDArray[np.floating]
+    groups: NDArray[np.int64]
+    whiten: bool
+
+
+class Task(ABC):
+    """A use of distribution matching."""
+
+    name: ClassVar[str]
+    columns: ClassVar[tuple[Column, ...]]
+    """The test metrics that its table shows. The table is ranked by the first."""
+    references: ClassVar[Mapping[str, str]] = {}
+    """Name and description of the rows from `reference_metrics` and `oracle_data`."""
+    defaults: ClassVar[Mapping[str, Mapping[str, object]]] = {}
+    """Values under "model" and "train" that suit this task. Anything in the spec overrides them."""
+
+    class Options(base.Options):
+        """A field named `site` becomes part of the table's name."""
+
+    def __init__(self, options: Sequence[Options], device: torch.device) -> None:
+        """`options` has an entry for each replica. They differ in tuned fields only."""
+        self.device = device
+
+    def offers(self) -> frozenset[Need]:
+        return frozenset()
+
+    @abstractmethod
+    def selection_rule(self) -> str:
+        """`score` in words, for the leaderboard."""
+
+    @abstractmethod
+    def prepare(self, data: Data, seed: int, validation_fraction: float) -> Problem:
+        """Split and encode the data. Raises DataError if it does not suit the task."""
+
+    @abstractmethod
+    def clouds(self, batch: Batch) -> list[list[Cloud]]:
+        """For each condition, the clouds that should match."""
+
+    @abstractmethod
+    def score(self, validation: Predictions) -> float:
+        """The selection score, higher being better."""
+
+    def oracle_score(self, validation: Predictions) -> float:
+        """The selection score given `Problem.withheld_labels`. Called only if there are any."""
+        raise NotImplementedError(f"task '{self.name}' withholds labels but has no oracle_score")
+
+    @abstractmethod
+    def metrics(self, validation: Predictions, test: Predictions) -> Metrics:
+        """Test metrics, and any on validation under names that start with `validation_`."""
+
+    def measured(self, test: Predictions) -> Measured:
+        return Measured(test.latent, test.groups, whiten=True)
+
+    def reference_metrics(self, validation: Predictions, test: Predictions) -> dict[str, Metrics]:
+        """Rows that need no training of their own, derived from the model without matching."""
+        return {}
+
+    def oracle_data(self, data: Data) -> dict[str, Data]:
+        """Rows trained without matching on data whose labels the methods may not see."""
+        return {}

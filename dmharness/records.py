@@ -1,0 +1,106 @@
+"""The stored results of a run: the format of manifest.json, results.csv and trials.csv."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+RESULTS_FILE = "results.csv"
+TRIALS_FILE = "trials.csv"
+
+Role = Literal["method", "baseline", "reference", "oracle"]
+Status = Literal["ok", "failed", "skipped"]
+
+CELL_COLUMNS = ("table", "task", "dataset", "site", "method")
+RUN_COLUMNS = (
+    *("seed", "role", "status", "reason", "weight", "steps", "train_seconds", "evaluate_seconds"),
+    *("inputs", "selection_score"),
+)
+METRIC_COLUMNS = (
+    *("accuracy", "nll", "brier", "ece", "ece_scaled", "dp_ratio", "dp_gap"),
+    *("source_accuracy", "target_accuracy"),
+    *("sinkhorn", "sinkhorn_null", "mmd", "mmd_null", "probe_auc", "rank"),
+)
+RESULT_COLUMNS = (*CELL_COLUMNS, *RUN_COLUMNS, *METRIC_COLUMNS)
+"""Always present, in this order. The other metrics of the tasks follow them."""
+TRIAL_COLUMNS = (*CELL_COLUMNS, "trial", "selected", "oracle_selected", *RUN_COLUMNS)
+"""Followed by the other hyperparameters, as `method.blur` or `train.learning_rate`, and metrics."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Column(Record):
+    """A metric in a task's table."""
+
+    name: str
+    title: str
+    better: Literal["higher", "lower"]
+
+
+class CellRecord(Record):
+    """A row of a table that was trained, or was meant to be."""
+
+    method: str
+    role: Role
+    status: Status | Literal["missing"]
+    """`missing` is a cell that `--only` left out and that no earlier run has finished."""
+    reason: str = ""
+    trial: int | None = None
+    """The selected trial, if the cell was tuned."""
+    hyperparameters: dict[str, float] = {}
+    options: dict[str, Any] = {}
+    search: dict[str, dict[str, Any]] = {}
+
+
+class TableRecord(Record):
+    """One task on one dataset at one site."""
+
+    name: str
+    task: str
+    dataset: str
+    site: str
+    options: dict[str, Any]
+    model: dict[str, Any]
+    train: dict[str, Any]
+    selection_rule: str
+    columns: list[Column]
+    references: dict[str, str]
+    """A description of each row that is not a method."""
+    validation_rows: dict[str, int]
+    test_rows: dict[str, int]
+    """By group. Both are empty if the table's data was never loaded."""
+    facts: dict[str, float]
+    cells: list[CellRecord]
+
+
+class FileRecord(Record):
+    path: str
+    sha256: str
+    description: str
+    """Which copy this is: the publisher's, the bundled one, or another that is accepted."""
+
+
+class DatasetRecord(Record):
+    credit: str
+    fingerprint: str
+    files: list[FileRecord]
+
+
+class Manifest(Record):
+    format: int = FORMAT_VERSION
+    name: str
+    seeds: int
+    trials: int
+    spec: dict[str, Any]
+    tables: list[TableRecord]
+    datasets: dict[str, DatasetRecord]
+    packages: dict[str, str]
+    plugins: dict[str, str]
+    """Package and version for each `method:NAME`, `task:NAME` and `dataset:NAME`."""
+    device: str
+    precision: str
+    trials_per_stack: int
+    seeds_per_stack: int

@@ -1,0 +1,1 @@
+"""From a spec file to the cells that it asks for."""

@@ -1,0 +1,86 @@
+"""A spec multiplied out: tables, and a cell for each method in each."""
+
+from dataclasses import dataclass
+
+import torch
+
+from dmharness.contracts.data import Dataset
+from dmharness.contracts.method import Method
+from dmharness.contracts.options import Search, Tunable
+from dmharness.contracts.task import Task
+from dmharness.records import Role
+from dmharness.spec.settings import ModelOptions, TrainOptions
+
+Hyperparameters = dict[str, float]
+"""Values of tuned options, under keys such as `method.weight` and `train.learning_rate`."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """One task on one dataset at one site: what all of its methods share."""
+
+    name: str
+    """`task-dataset[-site]`, then whichever options tell it from another such table."""
+    task: type[Task]
+    options: Tunable[Task.Options]
+    dataset: type[Dataset]
+    model: ModelOptions
+    train: Tunable[TrainOptions]
+
+    @property
+    def site(self) -> str:
+        return str(getattr(self.options.values, "site", ""))
+
+    def default_task(self) -> Task:
+        """The task at its stated values, for all that does not depend on a trial."""
+        return self.task([self.options.values], torch.device("cpu"))
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One method in one table."""
+
+    table: Table
+    label: str
+    """The method's name, unless the spec gives a `label`."""
+    method: type[Method]
+    options: Tunable[Method.Options]
+    role: Role
+
+    @property
+    def name(self) -> str:
+        """What `--only` is matched against."""
+        return f"{self.table.name}/{self.label}"
+
+    @property
+    def skip_reason(self) -> str:
+        unmet = self.method.needs - self.table.default_task().offers()
+        if not unmet:
+            return ""
+        where = f" at the {self.table.site} site" if self.table.site else ""
+        needs = " and ".join(sorted(need.value for need in unmet))
+        return f"{self.label} needs {needs}, which {self.table.task.name}{where} does not offer"
+
+    @property
+    def search_space(self) -> dict[str, Search]:
+        sections = {"method": self.options.ranges, "train": self.table.train.ranges}
+        # A task's tuned options shape the clouds, which play no part without matching.
+        if self.role == "method":
+            sections["task"] = self.table.options.ranges
+        return {
+            f"{section}.{name}": search
+            for section, ranges in sections.items()
+            for name, search in ranges.items()
+        }
+
+    def settings(self, tuned: Hyperparameters) -> tuple[Method.Options, Task.Options, TrainOptions]:
+        """The options of one replica."""
+
+        def section(prefix: str) -> Hyperparameters:
+            return {k.removeprefix(prefix): v for k, v in tuned.items() if k.startswith(prefix)}
+
+        return (
+            self.options.values.model_copy(update=section("method.")),
+            self.table.options.values.model_copy(update=section("task.")),
+            self.table.train.values.model_copy(update=section("train.")),
+        )

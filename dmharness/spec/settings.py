@@ -1,0 +1,29 @@
+"""The `model` and `train` sections of a spec."""
+
+from typing import Annotated
+
+from pydantic import Field, PositiveInt
+
+from dmharness.contracts.options import Options, Search
+
+
+class ModelOptions(Options):
+    hidden: tuple[PositiveInt, ...] = (128,)
+    """Widths of the encoder's hidden layers."""
+    latent: PositiveInt = 32
+    channels: tuple[PositiveInt, ...] = (16, 32)
+    """For images, the convolutions before the hidden layers. Each halves height and width."""
+
+
+class TrainOptions(Options):
+    steps: PositiveInt = 1500
+    batch_size: Annotated[int, Field(ge=4)] = 256
+    """The total over groups."""
+    learning_rate: Annotated[float, Field(gt=0), Search(1e-3, 1e-2)] = 3e-3
+    weight_decay: Annotated[float, Field(ge=0)] = 0.1
+    ramp: Annotated[float, Field(ge=0, le=1)] = 0.3
+    """The share of the steps over which the matching weight rises from 0."""
+    early_stopping: bool = True
+    patience: PositiveInt = 5
+    """Checks of the validation objective without a gain before a replica stops."""
+    validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2

@@ -1,0 +1,1 @@
+"""Training many replicas of one model side by side."""
