@@ -1,0 +1,133 @@
+"""The squared maximum mean discrepancy under a mixture of Gaussian kernels."""
+
+import torch
+from torch import Tensor
+
+from dmharness.divergences.clouds import Clouds, TensorLike, as_tensor, length_scales, pool
+from dmharness.divergences.pairwise import pairs_of
+
+MEDIAN_POINTS = 512
+
+
+def mmd(
+    x: TensorLike,
+    y: TensorLike,
+    bandwidths: TensorLike | None = None,
+    *,
+    x_weights: TensorLike | None = None,
+    y_weights: TensorLike | None = None,
+    x_rows: TensorLike | None = None,
+    y_rows: TensorLike | None = None,
+    unbiased: bool = True,
+    check: bool = True,
+) -> Tensor:
+    """MMD² = E k(x, x') + E k(y, y') - 2 E k(x, y), with k the mean of exp(-|u - v|² / (2 b²)).
+
+    Differentiable, once, in the points and the weights; bandwidths count as constants.
+
+    Args:
+        x, y: [n, d] and [m, d] for a scalar, or [R, n, d] and [R, m, d] for R independent values.
+        bandwidths: A number, a sequence, or a tensor [R, B]. None takes the median distance
+            between distinct points. Ratios of 2 are cheapest: they share one exponential.
+        x_weights, y_weights: [n] or [R, n], non-negative. They are normalised.
+        x_rows, y_rows: Integer ids [n] and [m], shared by the replicas. Points with one id are not
+            independent draws, so their pairs are dropped from all three terms.
+        unbiased: Drop the pair of each point with itself, and renormalise each term by the weight
+            of the pairs kept. The value can then be negative.
+        check: Raise ValueError for bad values. Without it, a replica that holds NaN or infinity
+            gets NaN, and the call never waits for the device.
+    """
+    clouds = pool(x, y, x_weights, y_weights, check=check)
+    scales = _bandwidths(bandwidths, clouds, check)
+    rows = _row_ids(x_rows, y_rows, unbiased, clouds)
+
+    # Each of the terms xx, xy, yx and yy is a weighted sum of kernels over the weight of its pairs.
+    partners = _partner_weights(clouds, rows)
+    pair_weights = _totals(clouds, partners)
+    if check and not pair_weights.min() > 0:
+        raise ValueError(
+            "the unbiased MMD has no pairs to average: each cloud needs two points of positive "
+            "weight, from different rows"
+        )
+    factors = (2 * torch.eye(2, device=scales.device) - 1) / pair_weights
+    sums, by_points = pairs_of(clouds).gaussian_sums(
+        scales, rows, 2 * factors if clouds.live_points.requires_grad else None
+    )
+    totals = _totals(clouds, sums)
+
+    by_weights = None
+    if by_points is not None:
+        by_points *= clouds.weights.unsqueeze(-1)
+    if clouds.live_weights.requires_grad:
+        # The quotient rule: a weight enters both a term's sum and its normaliser.
+        excess = sums - _spread(clouds, totals / pair_weights) * partners
+        by_weights = 2 * (_spread(clouds, factors) * excess).sum(1)
+    return clouds.result((factors * totals).sum((1, 2)), by_points, by_weights)
+
+
+def _totals(clouds: Clouds, table: Tensor) -> Tensor:
+    """[R, 2, 2]: the weighted sum of a table over the points of each cloud."""
+    weighted = table * clouds.weights.unsqueeze(1)
+    return torch.stack([weighted[..., side].sum(-1) for side in clouds.sides], dim=-1)
+
+
+def _spread(clouds: Clouds, terms: Tensor) -> Tensor:
+    """The table that gives each point its cloud's column of `terms` [R, 2, 2]."""
+    in_x = torch.arange(clouds.points.shape[1], device=terms.device) < clouds.split
+    return torch.where(in_x, terms[..., :1], terms[..., 1:])
+
+
+def _partner_weights(clouds: Clouds, rows: Tensor | None) -> Tensor:
+    """The table of the weight, in each cloud, of the points that a point is paired with."""
+    replicas, size = clouds.weights.shape
+    if rows is None:
+        return clouds.weights.new_ones(replicas, 2, size)
+    by_row = clouds.weights.new_zeros(replicas, 2, size)
+    for source, side in enumerate(clouds.sides):
+        by_row[:, source].index_add_(1, rows[side], clouds.weights[:, side])
+    return by_row.sum(-1, keepdim=True) - by_row.index_select(2, rows)
+
+
+def _row_ids(
+    x_rows: TensorLike | None, y_rows: TensorLike | None, unbiased: bool, clouds: Clouds
+) -> Tensor | None:
+    """[N] ids in 0..N-1 that are equal for the pairs to drop; None to keep every pair."""
+    size, device = clouds.points.shape[1], clouds.points.device
+    if x_rows is None and y_rows is None:
+        return torch.arange(size, device=device) if unbiased else None
+    if x_rows is None or y_rows is None or not unbiased:
+        raise ValueError("row ids need x_rows, y_rows and unbiased=True together")
+    given = {"x_rows": as_tensor(x_rows), "y_rows": as_tensor(y_rows)}
+    for (name, ids), side in zip(given.items(), clouds.sides, strict=True):
+        if ids.shape != (side.stop - side.start,) or ids.is_floating_point():
+            raise ValueError(
+                f"{name} must hold {side.stop - side.start} integers, "
+                f"got {ids.dtype} of shape {list(ids.shape)}"
+            )
+    rows = torch.cat([ids.to(device, torch.int64) for ids in given.values()])
+    # Ranks serve as dense ids; torch.unique would have to tell the host how many there are.
+    return torch.searchsorted(rows.sort().values, rows)
+
+
+def _bandwidths(given: TensorLike | None, clouds: Clouds, check: bool) -> Tensor:
+    """[R, B]"""
+    if given is None:
+        return _median_distance(clouds.points)
+    replicas = len(clouds.points)
+    scales = length_scales("bandwidths", given, clouds.points, check)
+    if scales.numel() == 0 or scales.shape[:-1] not in ((), (replicas,)):
+        raise ValueError(
+            f"bandwidths must be a number, a non-empty sequence or of shape [{replicas}, B], "
+            f"got shape {list(scales.shape)}"
+        )
+    return torch.atleast_1d(scales).expand(replicas, -1)
+
+
+def _median_distance(points: Tensor) -> Tensor:
+    """[R, 1]: the median distance between points that differ, or 1 if none do."""
+    stride = -(-points.shape[1] // MEDIAN_POINTS)
+    sample = points[:, ::stride]
+    # Only direct differences make the distance between equal points exactly zero.
+    distances = torch.cdist(sample, sample, compute_mode="donot_use_mm_for_euclid_dist").flatten(1)
+    apart = torch.where(distances > 0, distances, torch.nan)
+    return apart.nanmedian(dim=1, keepdim=True).values.nan_to_num(nan=1.0)

@@ -1,0 +1,122 @@
+"""Intrinsic measures: how far apart groups of points lie, whatever the task."""
+
+from dataclasses import dataclass
+from itertools import combinations
+from statistics import fmean
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from dmharness.divergences import mmd, sinkhorn
+from dmharness.divergences.clouds import TensorLike, as_tensor
+from dmharness.evaluation.probe import probe
+from dmharness.evaluation.whitening import principal_coordinates
+from dmharness.metrics import group_members
+
+BANDWIDTHS = (1.0, 5.0, 10.0, 15.0, 20.0, 25.0)
+
+
+@dataclass(frozen=True)
+class Measures:
+    """Each `*_null` is the same measure with the group labels permuted: its value by chance."""
+
+    sinkhorn: float  # converged, p = 2, blur 0.05
+    sinkhorn_null: float
+    mmd: float  # the largest unbiased MMD² over BANDWIDTHS
+    mmd_null: float
+    probe_auc: float  # held out; 0.5 is chance
+    rank: int
+    js_distance: float  # the root of a held-out lower bound on the divergence, in bits
+    sinkhorn_paper: float | None = None  # not converged: geomloss's defaults
+    mmd_paper: float | None = None  # the largest biased MMD² over BANDWIDTHS
+
+
+def measure(
+    points: TensorLike,
+    groups: ArrayLike,
+    whiten: bool = True,
+    *,
+    points_per_group: int | None = 500,
+    seed: int = 0,
+    paper: bool = False,
+) -> Measures:
+    """Measure the distance between the groups of `points`, averaged over pairs of groups.
+
+    Args:
+        points: [n, d], or [n] for one dimension.
+        groups: A label of any kind for each point.
+        whiten: Whiten the pooled points first, so that no invertible affine map of them changes
+            the result. Leave it off for probabilities, whose scale has a meaning.
+        points_per_group: The most points of each group that the divergences see; None for all.
+            Their bias depends on it, so compare values only at one setting. The whitening and
+            the probe use every point.
+        seed: Fixes the subsample, the permutation and the probe's folds.
+        paper: Also compute `sinkhorn_paper` and `mmd_paper`.
+    """
+    if points_per_group is not None and points_per_group < 2:
+        raise ValueError(f"points_per_group must be at least 2, got {points_per_group}")
+    given = _checked_points(points)
+    random = np.random.default_rng(seed)
+    members = [random.permutation(rows) for rows in _checked_groups(groups, len(given))]
+    coordinates, _ = principal_coordinates(given)
+    rank = coordinates.shape[1]
+    whitened = _oriented(coordinates) if rank else coordinates.new_zeros(len(given), 1)
+    compared = whitened if whiten else given.double()
+
+    by_pair = []
+    for first, second in combinations(members, 2):
+        x, y = compared[first[:points_per_group]], compared[second[:points_per_group]]
+        mixed = torch.cat([x, y])[random.permutation(len(x) + len(y))].split([len(x), len(y)])
+        separation = probe(whitened[first], whitened[second])
+        values = {
+            "sinkhorn": float(sinkhorn(x, y)),
+            "sinkhorn_null": float(sinkhorn(mixed[0], mixed[1])),
+            "mmd": _largest_mmd(x, y, unbiased=True),
+            "mmd_null": _largest_mmd(mixed[0], mixed[1], unbiased=True),
+            "probe_auc": separation.auc,
+            "js_distance": separation.js_distance,
+        }
+        if paper:
+            values["sinkhorn_paper"] = float(sinkhorn(x, y, converge=False))
+            values["mmd_paper"] = _largest_mmd(x, y, unbiased=False)
+        by_pair.append(values)
+    means = {name: fmean(values[name] for values in by_pair) for name in by_pair[0]}
+    return Measures(rank=rank, **means)
+
+
+def _largest_mmd(x: Tensor, y: Tensor, unbiased: bool) -> float:
+    return max(float(mmd(x, y, bandwidth, unbiased=unbiased)) for bandwidth in BANDWIDTHS)
+
+
+def _oriented(coordinates: Tensor) -> Tensor:
+    """Whitened points, turned into a frame that depends on them alone and not on their axes.
+
+    Whitening undoes an affine map only up to a rotation, and the annealing schedule starts from a
+    bounding box, which a rotation changes. Fixed mixtures of the rows turn with the points, so
+    aligning the axes with them removes that freedom.
+    """
+    mixtures = torch.from_numpy(np.random.default_rng(0).random(tuple(coordinates.shape)))
+    left, _, right = torch.linalg.svd(coordinates.T @ mixtures)
+    oriented: Tensor = coordinates @ (left @ right)
+    return oriented
+
+
+def _checked_points(points: TensorLike) -> Tensor:
+    given = as_tensor(points).detach().cpu()
+    if given.dim() not in (1, 2) or given.numel() == 0:
+        raise ValueError(f"points must be non-empty and of shape [n, d], got {list(given.shape)}")
+    if not given.isfinite().all():
+        raise ValueError("points holds NaN or infinite values")
+    return given.reshape(len(given), -1)
+
+
+def _checked_groups(groups: ArrayLike, count: int) -> list[np.typing.NDArray[np.intp]]:
+    members = group_members(groups, count)
+    if len(members) < 2:
+        raise ValueError(f"measuring needs two groups or more, got only {list(members)}")
+    for label, rows in members.items():
+        if len(rows) < 2:
+            raise ValueError(f"group {label!r} has one point; each group needs two or more")
+    return list(members.values())

@@ -1,0 +1,124 @@
+"""How well a held-out classifier tells two whitened samples apart.
+
+Three closed-form scorers (linear, quadratic and kernel) are fitted on one third of the points,
+combined into a probability on the second third, and judged on the last; then the thirds rotate.
+Each sees only distances and inner products, so a rotation of the points changes nothing.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+FOLDS = 3
+FEWEST_POINTS = 2 * FOLDS
+LANDMARKS = 128
+# Squared kernel widths, as shares of the total variance. The landmarks take them in turn.
+KERNEL_WIDTHS = (1.0, 1 / 4, 1 / 16, 1 / 128)
+NEWTON_STEPS = 10
+
+Pair = tuple[Tensor, Tensor]
+
+
+class Separation(NamedTuple):
+    auc: float
+    js_distance: float
+
+
+def probe(first: Tensor, second: Tensor) -> Separation:
+    """The AUC and Jensen-Shannon distance between shuffled samples; NaN if one is too small."""
+    if min(len(first), len(second)) < FEWEST_POINTS:
+        return Separation(math.nan, math.nan)
+    folds = [(first[fold::FOLDS], second[fold::FOLDS]) for fold in range(FOLDS)]
+    aucs, losses = [], []
+    for fold in range(FOLDS):
+        scorers = _Scorers(folds[fold])
+        calibration, test = folds[fold - 1], folds[fold - 2]
+        slopes = _logistic_regression(scorers(calibration[0]), scorers(calibration[1]))
+        low, high = (scorers(points) @ slopes for points in test)
+        aucs.append(_auc(low, high))
+        losses.append(float(softplus(low).mean() + softplus(-high).mean()) / 2)
+    # For balanced groups, any classifier's cross-entropy is at least 1 bit less the divergence.
+    divergence = 1 - sum(losses) / FOLDS / math.log(2)
+    return Separation(sum(aucs) / FOLDS, math.sqrt(max(divergence, 0.0)))
+
+
+class _Scorers:
+    """Maps points [n, d] to [n, 4]: a constant and three estimates of the log odds of `second`."""
+
+    def __init__(self, samples: Pair) -> None:
+        self.gaussians = [_gaussian(sample) for sample in samples]
+        self.linear = _discriminant(*samples, ridge=1.0)
+        self.landmarks = torch.cat([sample[: LANDMARKS // 2] for sample in samples])
+        widths = self.landmarks.new_tensor(KERNEL_WIDTHS).repeat(LANDMARKS)[: len(self.landmarks)]
+        self.rates = -0.5 / (widths * self.landmarks.shape[1])
+        self.kernel = _discriminant(self._bumps(samples[0]), self._bumps(samples[1]), ridge=0.1)
+
+    def __call__(self, points: Tensor) -> Tensor:
+        first, second = (
+            ((points - mean) @ root).square().sum(1) / 2 - root.diagonal().log().sum()
+            for mean, root in self.gaussians
+        )
+        scores = torch.stack(
+            [
+                points @ self.linear[0] + self.linear[1],
+                first - second,
+                self._bumps(points) @ self.kernel[0] + self.kernel[1],
+            ],
+            dim=1,
+        )
+        # Latents have heavy tails; left unbounded, a few outliers would set the calibration.
+        return torch.cat([torch.ones_like(scores[:, :1]), 4 * torch.asinh(scores / 4)], dim=1)
+
+    def _bumps(self, points: Tensor) -> Tensor:
+        exponents = torch.cdist(points, self.landmarks).square_().mul_(self.rates)
+        return exponents.clamp_(min=-50).exp_()
+
+
+def _moments(sample: Tensor) -> Pair:
+    mean = sample.mean(0)
+    centred = sample - mean
+    return mean, centred.T @ centred / len(sample)
+
+
+def _gaussian(sample: Tensor) -> Pair:
+    """The mean, and a triangular root of the precision, shrunk toward the pooled identity."""
+    count, width = sample.shape
+    mean, covariance = _moments(sample)
+    identity = torch.eye(width, dtype=sample.dtype)
+    shrunk = covariance.lerp(identity, width / (width + count))
+    return mean, torch.linalg.cholesky(torch.linalg.inv(shrunk))
+
+
+def _discriminant(first: Tensor, second: Tensor, ridge: float) -> Pair:
+    """The slope and intercept of Fisher's linear discriminant."""
+    (first_mean, first_spread), (second_mean, second_spread) = _moments(first), _moments(second)
+    covariance = (first_spread + second_spread) / 2
+    covariance.diagonal().add_(ridge / min(len(first), len(second)))
+    slope = torch.linalg.solve(covariance, second_mean - first_mean)
+    return slope, -slope @ (first_mean + second_mean) / 2
+
+
+def _logistic_regression(first: Tensor, second: Tensor) -> Tensor:
+    """Slopes under a unit Gaussian prior, with the two samples weighted equally."""
+    signed = torch.cat([-first, second])
+    fewer = min(len(first), len(second))
+    weights = torch.cat(
+        [side.new_full((len(side),), fewer / len(side)) for side in (first, second)]
+    )
+    slopes = signed.new_zeros(signed.shape[1])
+    for _ in range(NEWTON_STEPS):
+        errors = torch.sigmoid(-signed @ slopes)
+        curvature = signed.T @ (signed * (weights * errors * (1 - errors))[:, None])
+        curvature.diagonal().add_(1)
+        slopes += torch.linalg.solve(curvature, signed.T @ (weights * errors) - slopes)
+    return slopes
+
+
+def _auc(low: Tensor, high: Tensor) -> float:
+    """The chance that a score of `high` beats one of `low`. Ties, to rounding, count half."""
+    ordered = low.sort().values
+    beaten = torch.searchsorted(ordered, high - 1e-7) + torch.searchsorted(ordered, high + 1e-7)
+    return float(beaten.sum()) / (2 * len(low) * len(high))
