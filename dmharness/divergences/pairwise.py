@@ -5,6 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from dmharness.divergences.clouds import Clouds
+from dmharness.divergences.pairwise_numba import NumbaPairs
 from dmharness.divergences.pairwise_torch import TorchPairs
 
 
@@ -36,4 +37,5 @@ class Pairs(Protocol):
 
 def pairs_of(clouds: Clouds, p: int = 2, floor: float = 0.0) -> Pairs:
     """The backend for the clouds' device. For p = 1, distances under `floor` count as `floor`."""
-    return TorchPairs(clouds, p, floor)
+    backend = NumbaPairs if clouds.points.is_cpu else TorchPairs
+    return backend(clouds, p, floor)
