@@ -1,0 +1,1 @@
+"""Pages, tables and figures from stored results. Nothing here imports torch."""

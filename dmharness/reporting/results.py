@@ -1,0 +1,196 @@
+"""Stored results, read back and checked."""
+
+import csv
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+import pandas as pd
+from pydantic import ValidationError
+
+from dmharness import records
+from dmharness.errors import UserError
+from dmharness.records import CellRecord, Column, Manifest, Role, Status, TableRecord
+from dmharness.reporting.statistics import Mean, mean
+
+TEXT_COLUMNS = (*records.CELL_COLUMNS, "role", "status", "reason")
+FLAG_COLUMNS = ("selected", "oracle_selected")
+ROLES: tuple[Role, ...] = get_args(Role)
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """One row of a table: a method, the baseline, a reference or an oracle."""
+
+    method: str
+    role: Role
+    status: str
+    """`ok` if every seed finished; else `skipped`, `missing`, `failed` or `incomplete`."""
+    reason: str
+    runs: pd.DataFrame
+    """The runs that finished, indexed by seed, so that arithmetic on two rows is paired."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.method} (oracle)" if self.role == "oracle" else self.method
+
+    @property
+    def competes(self) -> bool:
+        return self.role in ("method", "baseline")
+
+    def values(self, column: str) -> "pd.Series[float]":
+        """A metric by seed; NaN where it is undefined or was not stored."""
+        return self.runs.reindex(columns=[column])[column].astype(float)
+
+    def mean(self, column: str) -> Mean:
+        return mean(self.values(column))
+
+
+@dataclass(frozen=True, eq=False)
+class TableResults:
+    """All that is stored about one table."""
+
+    manifest: Manifest
+    record: TableRecord
+    rows: list[Row]
+    trials: pd.DataFrame
+    """The tuning trials that finished."""
+
+    def finished(self, method: str, *roles: Role) -> Row | None:
+        """The row of that name if all of its seeds finished; by default, not the oracle's."""
+        roles = roles or ("method", "baseline", "reference")
+        named = (row for row in self.rows if row.method == method and row.role in roles)
+        return next((row for row in named if row.status == "ok"), None)
+
+    @property
+    def contestants(self) -> list[Row]:
+        """The rows that can be ranked. A mean over the seeds that survived would flatter a row."""
+        return [row for row in self.rows if row.competes and row.status == "ok"]
+
+    @property
+    def baseline(self) -> Row | None:
+        return next((row for row in self.contestants if row.role == "baseline"), None)
+
+    def column(self, name: str) -> Column:
+        """One of the columns that the task shows."""
+        return {column.name: column for column in self.record.columns}[name]
+
+    def trials_with(self, *columns: str, role: Role = "method") -> pd.DataFrame:
+        """The trials in which all of these columns are defined."""
+        trials = self.trials[self.trials["role"] == role]
+        absent = {column: math.nan for column in columns if column not in trials}
+        return trials.assign(**absent).dropna(subset=list(columns))
+
+
+def load(folder: Path) -> tuple[Manifest, list[TableResults]]:
+    """Read the manifest and both CSV files. Raises UserError if one is absent or damaged."""
+    manifest = _read_manifest(folder / records.MANIFEST_FILE)
+    runs = _read_csv(folder / records.RESULTS_FILE, records.RESULT_COLUMNS, "seed", manifest)
+    trials = _read_csv(folder / records.TRIALS_FILE, records.TRIAL_COLUMNS, "trial", manifest)
+    trials = trials[trials["status"] == "ok"].sort_values(["method", "trial"], kind="stable")
+    return manifest, [
+        TableResults(
+            manifest,
+            record,
+            _rows(record, runs[runs["table"] == record.name], manifest.seeds),
+            trials[trials["table"] == record.name],
+        )
+        for record in manifest.tables
+    ]
+
+
+def _rows(record: TableRecord, runs: pd.DataFrame, seeds: int) -> list[Row]:
+    cells = {(cell.method, cell.role): cell for cell in record.cells}
+    rows = []
+    for method, role in dict.fromkeys([*cells, *zip(runs["method"], runs["role"], strict=True)]):
+        own = runs[(runs["method"] == method) & (runs["role"] == role)]
+        own = own.set_index("seed").sort_index()
+        status, reason = _status(cells.get((method, role)), own, seeds)
+        rows.append(Row(method, role, status, reason, own[own["status"] == "ok"]))
+    return rows
+
+
+def _status(cell: CellRecord | None, runs: pd.DataFrame, seeds: int) -> tuple[str, str]:
+    statuses = [*runs["status"], *([cell.status] if cell else [])]
+    reason = next(filter(None, [*runs["reason"], cell.reason if cell else ""]), "")
+    finished = f"{(runs['status'] == 'ok').sum()} of {seeds} seeds finished"
+    if "failed" in statuses:
+        return "failed", f"{finished}; {reason or 'no reason was stored'}"
+    if "skipped" in statuses:
+        return "skipped", reason or "no reason was stored"
+    if runs.empty or "missing" in statuses:
+        return "missing", reason or "it has not been run"
+    return ("ok", "") if len(runs) >= seeds else ("incomplete", finished)
+
+
+def _damaged(path: Path, cause: object) -> UserError:
+    return UserError(f"{path} is damaged: {cause}. Restore it, or run its spec again.")
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist. `dmharness run` writes it.") from None
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise _damaged(path, "it is not UTF-8 text") from None
+
+
+def _read_manifest(path: Path) -> Manifest:
+    try:
+        stored = json.loads(_read_text(path))
+        version = stored.get("format") if isinstance(stored, dict) else None
+        if isinstance(version, int) and version > records.FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format {version}, newer than the {records.FORMAT_VERSION} "
+                "that this dmharness reads. Upgrade dmharness."
+            )
+        return Manifest.model_validate(stored)
+    except json.JSONDecodeError as error:
+        raise _damaged(path, error) from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "top level"
+        raise _damaged(path, f"{where}: {first['msg']}") from None
+
+
+def _read_csv(path: Path, required: Sequence[str], key: str, manifest: Manifest) -> pd.DataFrame:
+    # pandas would pad a line that was cut short, and read a method named `007` or `NA` as a number.
+    try:
+        header, *lines = [*filter(None, csv.reader(_read_text(path).splitlines(True)))] or [[]]
+    except csv.Error as error:
+        raise _damaged(path, error) from None
+    if absent := [name for name in required if name not in header]:
+        raise _damaged(path, f"it has no column '{absent[0]}'")
+    if len(set(header)) < len(header):
+        raise _damaged(path, "two columns have the same name")
+    for number, line in enumerate(lines, 1):
+        if len(line) != len(header):
+            raise _damaged(path, f"row {number} has {len(line)} fields, not {len(header)}")
+
+    frame = pd.DataFrame(lines, columns=header, dtype=object)
+    numeric = {*required, *(column.name for table in manifest.tables for column in table.columns)}
+    for name in header:
+        if name in FLAG_COLUMNS:
+            frame[name] = frame[name].isin(["True", "true", "1"])
+        elif name not in TEXT_COLUMNS:
+            try:
+                numbers = np.array([float(text or "nan") for text in frame[name]])
+                frame[name] = np.where(np.isfinite(numbers), numbers, np.nan)
+            except ValueError as error:
+                if name in numeric:
+                    raise _damaged(path, f"column '{name}': {error}") from None
+
+    tables = [table.name for table in manifest.tables]
+    for name, valid in (("table", tables), ("role", ROLES), ("status", get_args(Status))):
+        if unknown := sorted(set(frame[name]) - set(valid)):
+            raise _damaged(path, f"{name} '{unknown[0]}' is not one of {', '.join(valid)}")
+    if frame.duplicated(["table", "method", "role", key]).any():
+        raise _damaged(path, f"a cell has two rows for one {key}")
+    return frame

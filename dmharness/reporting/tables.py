@@ -1,0 +1,191 @@
+"""The tables that every task gets."""
+
+import math
+from collections.abc import Sequence
+
+from dmharness.records import Column
+from dmharness.reporting.document import Strong, Table, Text
+from dmharness.reporting.results import ROLES, Row
+from dmharness.reporting.standings import Standings
+from dmharness.reporting.wording import counted, inline, listed, number, sentence, with_margin
+
+ARROWS = {"higher": "↑", "lower": "↓"}
+INTRINSIC = {
+    "sinkhorn": "Sinkhorn",
+    "sinkhorn_null": "Sinkhorn null",
+    "mmd": "MMD²",
+    "mmd_null": "MMD² null",
+    "probe_auc": "Probe AUC",
+}
+
+
+def cell(standings: Standings, row: Row, column: str) -> str:
+    """A mean with its interval, or a word for why there is none."""
+    estimate, seeds = row.mean(column), standings.table.manifest.seeds
+    if row.runs.empty:
+        return row.status
+    if estimate.count == 0:
+        return "undefined" if row.competes or column in standings.report.undefined else "n/a"
+    partial = f" ({estimate.count} of {seeds} seeds)" if estimate.count < seeds else ""
+    return with_margin(estimate) + partial
+
+
+def seeds_phrase(standings: Standings) -> str:
+    seeds = standings.table.manifest.seeds
+    if seeds == 1:
+        return "one seed, so no intervals and no tests"
+    return f"means over {seeds} seeds, ± for the 95% t interval"
+
+
+def overview(board: Sequence[Standings]) -> Table:
+    rows = [row for standings in board for row in standings.table.rows if row.competes]
+    methods = dict.fromkeys(row.method for row in sorted(rows, key=lambda r: r.role != "baseline"))
+    header = [
+        f"{standings.title}: {' / '.join(map(_heading, standings.report.headline()))}"
+        for standings in board
+    ]
+    body = [[method, *(_summary(standings, method) for standings in board)] for method in methods]
+    shortfalls = [
+        f"† {standings.title}: {shortfall}."
+        for standings in board
+        for shortfall in _shortfalls(standings)
+    ]
+    reasons = [row.reason for row in rows if row.status == "skipped"]
+    return Table(
+        "overview",
+        f"Test means over {counted(board[0].table.manifest.seeds, 'seed')}, with the rank in "
+        "brackets. Bold marks the choice made on validation.",
+        ["Method", *header],
+        body,
+        [*shortfalls, *(sentence(f"Skipped: {reason}") for reason in dict.fromkeys(reasons))],
+    )
+
+
+def results(standings: Standings) -> Table:
+    record, ranks = standings.table.record, standings.ranks
+    body: list[list[Text]] = [
+        [
+            f"{ranks[row]}{_dagger(standings, row)}" if row in ranks else _unranked(row),
+            Strong(row.label) if row is standings.recommended else row.label,
+            *(cell(standings, row, column.name) for column in record.columns),
+            _typical(row, "train_seconds", ".1f"),
+        ]
+        for row in _ordered(standings)
+    ]
+    header = ["Rank", "Method", *map(_heading, record.columns), "Training (s)"]
+    return Table(record.name, _caption(standings), header, body, _notes(standings, body))
+
+
+def intrinsic(standings: Standings) -> Table | None:
+    body = [
+        [
+            row.label,
+            *(cell(standings, row, column) for column in INTRINSIC),
+            _typical(row, "rank", ".1f"),
+            "none" if row.role == "baseline" else _typical(row, "weight", ".3g"),
+            _typical(row, "steps", ".0f"),
+        ]
+        for row in _ordered(standings)
+        if row.competes and len(row.runs)
+    ]
+    if not body:
+        return None
+    caption = (
+        f"What is left between the groups in {standings.title}, on the test split. A null is the "
+        "same measure with the groups shuffled, and a probe AUC of 0.5 means that a held-out "
+        "classifier cannot tell them apart. No rank depends on these."
+    )
+    header = ["Method", *INTRINSIC.values(), "Dimensions used", "Weight", "Step kept"]
+    absent = any(text in ("undefined", "n/a") for line in body for text in line)
+    notes = ["undefined, n/a: the run stored no such value."] if absent else []
+    return Table(f"{standings.table.record.name}-intrinsic", caption, header, body, notes)
+
+
+def _heading(column: Column) -> str:
+    return f"{column.title} {ARROWS[column.better]}"
+
+
+def _ordered(standings: Standings) -> list[Row]:
+    others = [row for row in standings.table.rows if row not in standings.ranks]
+    return [*standings.ranks, *sorted(others, key=lambda row: ROLES.index(row.role))]
+
+
+def _unranked(row: Row) -> str:
+    return "unranked" if row.competes else row.role
+
+
+def _dagger(standings: Standings, row: Row) -> str:
+    return "†" if standings.report.tier(row).shortfall else ""
+
+
+def _shortfalls(standings: Standings) -> list[str]:
+    shortfalls = (standings.report.tier(row).shortfall for row in standings.ranks)
+    return [shortfall for shortfall in dict.fromkeys(shortfalls) if shortfall]
+
+
+def _typical(row: Row, column: str, style: str) -> str:
+    estimate = row.mean(column)
+    if row.runs.empty:
+        return row.status
+    return format(estimate.value, style) if estimate.count else "n/a"
+
+
+def _summary(standings: Standings, method: str) -> Text:
+    row = next((r for r in standings.table.rows if r.competes and r.method == method), None)
+    if row is None or row.status != "ok":
+        return row.status if row else "not in the spec"
+    means = " / ".join(number(row.mean(c.name).value) for c in standings.report.headline())
+    text = f"{means} ({standings.ranks.get(row, 'unranked')}{_dagger(standings, row)})"
+    return Strong(text) if row is standings.recommended else text
+
+
+def _caption(standings: Standings) -> str:
+    table = standings.table
+    groups = table.record.test_rows
+    size = "the test data was never loaded"
+    if groups:
+        parts = listed([f"{group} {count:,}" for group, count in groups.items()])
+        size = f"{sum(groups.values()):,} test rows" + (f" ({parts})" if len(groups) > 1 else "")
+    return (
+        f"Results for {standings.title}: {seeds_phrase(standings)}; {size}. "
+        f"Ranked {standings.report.ranking_rule()}. "
+        + sentence(f"Selection rule: {table.record.selection_rule}")
+    )
+
+
+def _sampling_error(standings: Standings) -> str:
+    row = standings.recommended
+    errors = [
+        f"{inline(column.title)} {number(error)}"
+        for column in standings.table.record.columns
+        if row and not math.isnan(error := standings.report.sampling_error(row, column))
+    ]
+    if not row or not errors:
+        return "Sampling error of the test set: not known for these metrics."
+    return (
+        f"Sampling error of the test set (one standard error, for {row.label}): {listed(errors)}. "
+        "Where seeds share a test set, their intervals leave it out."
+    )
+
+
+def _notes(standings: Standings, body: Sequence[Sequence[Text]]) -> list[str]:
+    table, rows = standings.table, _ordered(standings)
+    notes = [_sampling_error(standings), *(f"† {text}" for text in _shortfalls(standings))]
+    notes += [f"{row.label}, {row.status}: {row.reason}" for row in rows if row.status != "ok"]
+    references = table.record.references
+    for row in rows:
+        if not row.competes and row.method in references:
+            notes.append(f"{row.label}: {references[row.method]}")
+        elif row.role == "oracle":
+            notes.append(
+                "(oracle) after a method: the trial that the withheld validation labels would "
+                "have picked. It is never ranked or recommended"
+            )
+    for column in table.record.columns:
+        meaning = standings.report.undefined.get(column.name)
+        if any(r.values(column.name).isna().any() for r in rows if r.competes or meaning):
+            meaning = meaning or "the task gave no value"
+            notes.append(f"{column.title} is undefined where {meaning}. Means leave such seeds out")
+    if any("n/a" in line[2:] for line in body):
+        notes.append("n/a: the column does not apply to that row")
+    return list(dict.fromkeys(map(sentence, notes)))
