@@ -1,0 +1,133 @@
+"""The claims about which method is best, judged on the final runs and paired by seed."""
+
+from collections.abc import Callable
+
+import pandas as pd
+
+from dmharness.reporting.results import Row
+from dmharness.reporting.standings import advantage
+from dmharness.reporting.statistics import mean
+from dmharness.reporting.wording import inline
+
+from .evidence import Evidence
+from .published import ADAPTATION, CALIBRATION, LATENT, LOGIT, Experiment
+from .verdicts import POSITIVE, Part, Range
+
+ABOUT_20_POINTS = Range(0.15, 0.25)
+BEST_OR_TIED = Range(low=-0.005)
+
+
+def best_calibrator(evidence: Evidence) -> list[Part]:
+    return _leads(evidence, CALIBRATION, POSITIVE, "ece_scaled", with_baseline=True)
+
+
+def logit_beats_latent(evidence: Evidence) -> list[Part]:
+    gains: dict[str, pd.Series[float]] = {}
+    for method in LOGIT.methods:
+        logit, logit_erm, latent, latent_erm = (
+            _row(evidence, site, name) for site in (LOGIT, LATENT) for name in (method, "erm")
+        )
+        if logit and logit_erm and latent and latent_erm:
+            ratios = pd.concat([logit.values("dp_ratio"), latent.values("dp_ratio")], axis=1)
+            ratio = ratios.min(axis=1, skipna=False)
+            gains[method] = accuracy_at(ratio, logit, logit_erm) - accuracy_at(
+                ratio, latent, latent_erm
+            )
+    overall = mean(pd.DataFrame(gains).mean(axis=1, skipna=False)) if gains else None
+    return [
+        Part("Accuracy at equal ratio, logit less latent, mean of the methods", overall, POSITIVE),
+        *(Part(f"The same for {method}", mean(gain), None) for method, gain in gains.items()),
+    ]
+
+
+def accuracy_at(ratio: "pd.Series[float]", row: Row, baseline: Row) -> "pd.Series[float]":
+    """By seed, the accuracy at `ratio` on the straight line from the baseline to the row."""
+    start, reach = baseline.values("dp_ratio"), row.values("dp_ratio")
+    share = ((ratio - start) / (reach - start)).clip(0, 1).mask(reach <= start, 1)
+    return share * row.values("accuracy") + (1 - share) * baseline.values("accuracy")
+
+
+def fairest_and_most_balanced(evidence: Evidence) -> list[Part]:
+    def balance(row: Row) -> "pd.Series[float]":
+        return row.values("accuracy") - row.values("dp_gap")
+
+    return [
+        *_leads(evidence, LOGIT, POSITIVE),
+        *(
+            _difference(evidence, LOGIT, "mmd", [rival], balance, "balance", POSITIVE)
+            for rival in _rivals(LOGIT, "mmd")
+        ),
+    ]
+
+
+def best_at_adaptation(evidence: Evidence) -> list[Part]:
+    return [
+        *_leads(evidence, ADAPTATION, POSITIVE, with_baseline=True),
+        _difference(
+            evidence,
+            ADAPTATION,
+            "sinkhorn",
+            _rivals(ADAPTATION, "sinkhorn"),
+            lambda row: row.values("target_accuracy"),
+            "target accuracy",
+            ABOUT_20_POINTS,
+        ),
+    ]
+
+
+def best_or_tied_everywhere(evidence: Evidence) -> list[Part]:
+    experiments = (CALIBRATION, LOGIT, ADAPTATION)
+    return [part for each in experiments for part in _leads(evidence, each, BEST_OR_TIED)]
+
+
+def _row(evidence: Evidence, experiment: Experiment, method: str) -> Row | None:
+    return evidence[experiment].table.finished(method) if experiment in evidence else None
+
+
+def _rivals(experiment: Experiment, method: str) -> list[str]:
+    return [rival for rival in experiment.methods if rival != method]
+
+
+def _leads(
+    evidence: Evidence,
+    experiment: Experiment,
+    claimed: Range,
+    metric: str = "",
+    with_baseline: bool = False,
+) -> list[Part]:
+    """Sinkhorn's lead over each rival, in `metric` or else in what ranks the two."""
+    parts = []
+    for name in [*_rivals(experiment, "sinkhorn"), *(["erm"] if with_baseline else [])]:
+        row, rival = (_row(evidence, experiment, method) for method in ("sinkhorn", name))
+        statistic, lead = f"{experiment.task.capitalize()}: lead of sinkhorn over {name}", None
+        if row and rival:
+            standings = evidence[experiment]
+            column = (
+                standings.table.column(metric) if metric else standings.deciding_column(row, rival)
+            )
+            statistic, lead = (
+                f"{statistic} in {inline(column.title)}",
+                advantage(row, rival, column),
+            )
+        # The paper has no baseline, so its claims say nothing about one.
+        parts.append(Part(statistic, lead, None if name == "erm" else claimed))
+    return parts
+
+
+def _difference(
+    evidence: Evidence,
+    experiment: Experiment,
+    method: str,
+    rivals: list[str],
+    values: Callable[[Row], "pd.Series[float]"],
+    title: str,
+    claimed: Range,
+) -> Part:
+    """A method's lead over the mean of its rivals."""
+    against = rivals[0] if len(rivals) == 1 else "the mean of its rivals"
+    statistic = f"{experiment.task.capitalize()}: lead of {method} over {against} in {title}"
+    rows = [_row(evidence, experiment, name) for name in (method, *rivals)]
+    if not all(rows):
+        return Part(statistic, None, claimed)
+    own, *others = map(values, filter(None, rows))
+    return Part(statistic, mean(own - pd.concat(others, axis=1).mean(axis=1)), claimed)

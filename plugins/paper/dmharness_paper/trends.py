@@ -1,0 +1,123 @@
+"""The claims about how metrics move together, judged on the tuning trials."""
+
+import pandas as pd
+
+from dmharness.reporting import plots
+from dmharness.reporting.document import Figure, Panel
+from dmharness.reporting.statistics import contrast, spearman
+from dmharness.reporting.wording import with_interval
+
+from .evidence import Evidence
+from .published import ADAPTATION, CALIBRATION, LATENT, LOGIT, Experiment
+from .verdicts import NEGATIVE, POSITIVE, Part, Range
+
+NOT_STRONG = Range(-0.5, 0.5)
+FLAT = Range(-0.02, 0.02)
+BANDS = 5
+TITLES = {
+    **plots.DIVERGENCES,
+    "accuracy": "accuracy",
+    "dp_ratio": "DP ratio",
+    "ece": "ECE",
+    "ece_scaled": "ECE after scaling",
+}
+
+
+def calibration_correlations(evidence: Evidence) -> list[Part]:
+    return [
+        _correlation(_trials(evidence, CALIBRATION, measure, metric), measure, metric, claimed)
+        for measure, claimed in (("sinkhorn", NEGATIVE), ("mmd", NOT_STRONG))
+        for metric in ("accuracy", "ece")
+    ]
+
+
+def trade_off(evidence: Evidence) -> list[Part]:
+    return _by_strength(evidence, "ece", POSITIVE, NEGATIVE)
+
+
+def trade_off_after_scaling(evidence: Evidence) -> list[Part]:
+    return _by_strength(evidence, "ece_scaled", NOT_STRONG, NOT_STRONG)
+
+
+def logit_correlations(evidence: Evidence) -> list[Part]:
+    return _fairness_correlations(evidence, LOGIT, NEGATIVE, POSITIVE)
+
+
+def latent_correlations(evidence: Evidence) -> list[Part]:
+    return _fairness_correlations(evidence, LATENT, NOT_STRONG, NOT_STRONG)
+
+
+def intermediate_peak(evidence: Evidence) -> list[Part]:
+    metrics = {"target_accuracy": ("Target", POSITIVE), "source_accuracy": ("Source", FLAT)}
+    parts = []
+    for measure in plots.DIVERGENCES:
+        trials = _trials(evidence, ADAPTATION, measure, "oracle_score", *metrics)
+        if len(trials) < BANDS:
+            parts.append(Part(f"Accuracy by band of {TITLES[measure]}", None, POSITIVE))
+            continue
+        band = (trials[measure].rank(method="first") - 1) * BANDS // len(trials)
+        peak = trials["oracle_score"].groupby(band).mean().iloc[1:-1].idxmax()
+        parts += [
+            Part(
+                f"{domain} accuracy, best inner band less the band of {end} {TITLES[measure]}",
+                contrast(trials, metric, band == peak, band == index),
+                claimed,
+            )
+            for metric, (domain, claimed) in metrics.items()
+            for end, index in (("lowest", 0), ("highest", BANDS - 1))
+        ]
+    return parts
+
+
+def trade_off_figure(evidence: Evidence) -> Figure | None:
+    panels = []
+    for metric in ("ece", "ece_scaled"):
+        trials = _trials(evidence, CALIBRATION, "accuracy", metric)
+        if trials.empty:
+            return None
+        table = evidence[CALIBRATION].table
+        title = "\n".join(
+            f"{half}: Spearman {with_interval(spearman(own, 'accuracy', metric), 2)}"
+            for half, own in _halves(trials).items()
+        )
+        points = plots.trial_points(table, trials, "accuracy", metric)
+        panels.append(Panel("Accuracy", TITLES[metric], points, title))
+    caption = (
+        "ECE against accuracy, before and after temperature scaling. A point is one tuning trial, "
+        "on the test split. The halves meet at the median accuracy."
+    )
+    return Figure("paper-accuracy-ece", caption, [panels])
+
+
+def _trials(evidence: Evidence, experiment: Experiment, *columns: str) -> pd.DataFrame:
+    if experiment not in evidence:
+        return pd.DataFrame(columns=columns)
+    return evidence[experiment].table.trials_with(*columns)
+
+
+def _correlation(trials: pd.DataFrame, x: str, y: str, claimed: Range, among: str = "") -> Part:
+    statistic = f"Spearman of {TITLES[x]} and {TITLES[y]}{among} (n = {len(trials)})"
+    return Part(statistic, spearman(trials, x, y) if len(trials) else None, claimed, decimals=2)
+
+
+def _fairness_correlations(
+    evidence: Evidence, experiment: Experiment, with_ratio: Range, with_accuracy: Range
+) -> list[Part]:
+    return [
+        _correlation(_trials(evidence, experiment, measure, metric), measure, metric, claimed)
+        for measure in plots.DIVERGENCES
+        for metric, claimed in (("dp_ratio", with_ratio), ("accuracy", with_accuracy))
+    ]
+
+
+def _halves(trials: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    strong = trials["accuracy"].rank() > (len(trials) + 1) / 2
+    return {"weaker half": trials[~strong], "stronger half": trials[strong]}
+
+
+def _by_strength(evidence: Evidence, metric: str, *claimed: Range) -> list[Part]:
+    halves = _halves(_trials(evidence, CALIBRATION, "accuracy", metric))
+    return [
+        _correlation(trials, "accuracy", metric, expected, f", {half}")
+        for (half, trials), expected in zip(halves.items(), claimed, strict=True)
+    ]
