@@ -1,4 +1,6 @@
-"""Rebuild the bundled MNIST subset: `python rebuild_mnist_subset.py DATA_DIR`.
+"""Rebuild the bundled MNIST subset. From the root of a checkout:
+
+    python -m plugins.datasets.rebuild_mnist_subset DATA_DIR
 
 DATA_DIR holds MNIST/raw/*.gz. The digest that is printed belongs in dmharness_datasets/files.py.
 """
@@ -11,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from dmharness_datasets import files
-from dmharness_datasets.digits import read_mnist
 from numpy.typing import NDArray
+
+from .dmharness_datasets import files
+from .dmharness_datasets.digits import read_mnist
 
 # As many as keep all bundled data under 3 MB.
 SIZES = {"train": 16_000, "test": 2_500}

@@ -26,14 +26,19 @@ class Adult(Dataset):
     files = (ADULT_TRAIN, ADULT_TEST)
 
     def load(self, paths: Mapping[str, Path]) -> Data:
-        train, test = _read(paths[ADULT_TRAIN.path]), _read(paths[ADULT_TEST.path])
+        splits = {file.path: _read(paths[file.path]) for file in self.files}
+        # Converted together, so that a category has the same code in both splits.
+        table = pd.concat(splits)
+        table = table.astype(dict.fromkeys(table.select_dtypes(exclude="number"), "category"))
+        train, test = (_rows(pd.DataFrame(table.loc[split])) for split in splits)
         return Data(CLASSES, Domain(self.name, train, test))
 
 
-def _read(path: Path) -> Rows:
+def _read(path: Path) -> pd.DataFrame:
     # The test file opens with a line that starts with "|", and its labels end in a full stop.
     table = pd.read_csv(path, names=COLUMNS, skipinitialspace=True, comment="|", na_filter=False)
-    labels = table["income"].str.removesuffix(".").map(CLASSES.index).to_numpy(np.int64)
-    features = table.drop(columns=["fnlwgt", "income"])
-    text = features.select_dtypes(exclude="number").columns
-    return Rows(features.astype(dict.fromkeys(text, "category")), labels)
+    return table.assign(income=table["income"].str.removesuffix(".").map(CLASSES.index))
+
+
+def _rows(table: pd.DataFrame) -> Rows:
+    return Rows(table.drop(columns=["fnlwgt", "income"]), table["income"].to_numpy(np.int64))
