@@ -1,0 +1,205 @@
+"""Find, download and check the files of datasets, then load them."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import numpy as np
+import pandas as pd
+import platformdirs
+import pooch
+import requests
+
+from dmharness.contracts.data import Data, DataFile, Dataset, Rows
+from dmharness.entry_points import describe_failure
+from dmharness.errors import DataError
+from dmharness.records import DatasetRecord, FileRecord
+
+TIMEOUT_SECONDS = 5.0
+"""The longest silence of a host, not the longest download."""
+ATTEMPTS = 3
+"""For a transfer that breaks off."""
+
+
+@dataclass(frozen=True)
+class LoadedDataset:
+    data: Data
+    record: DatasetRecord
+
+
+class MissingData(DataError):
+    """Files cannot be had. `datasets` names those that need them."""
+
+    def __init__(self, message: str, datasets: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.datasets = frozenset(datasets)
+
+
+def load_datasets(
+    datasets: Iterable[type[Dataset]], data_dir: Path | None, say: Callable[[str], None]
+) -> dict[str, LoadedDataset]:
+    """Each dataset by name. None is loaded until the files of all are at hand."""
+    by_name = {dataset.name: dataset for dataset in datasets}
+    found = _find_files(by_name.values(), _Finder(data_dir, say))
+    return {name: _load(dataset, found[name]) for name, dataset in by_name.items()}
+
+
+def fingerprint(data: Data) -> str:
+    """A digest of the rows. Unlike those of the files, it changes when a loader does."""
+    digest = hashlib.sha256(repr(data.classes).encode())
+    for domain in filter(None, (data.source, data.target)):
+        digest.update(_digest_of_rows(domain.train) + _digest_of_rows(domain.test))
+    return digest.hexdigest()
+
+
+def _digest_of_rows(rows: Rows) -> bytes:
+    features = rows.features
+    layout: object = features.shape
+    if isinstance(features, pd.DataFrame):
+        layout = (layout, list(features), list(features.select_dtypes("number")))
+        features = pd.util.hash_pandas_object(features, index=False).to_numpy()
+    digest = hashlib.sha256(repr(layout).encode())
+    for array in (features, rows.labels):
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.digest()
+
+
+@dataclass(frozen=True)
+class _Copy:
+    location: Path
+    record: FileRecord
+
+
+class _Unavailable(Exception):
+    """Why one file cannot be had."""
+
+
+class _Finder:
+    """Looks in the data folder, then in the cache folder, then at the publisher's."""
+
+    def __init__(self, data_dir: Path | None, say: Callable[[str], None]) -> None:
+        self.cache = platformdirs.user_cache_path("dmharness")
+        self.folder = Path(data_dir or os.environ.get("DMHARNESS_DATA") or self.cache).expanduser()
+        if os.path.isfile(self.folder):
+            raise DataError(f"The data folder {self.folder} is a file.")
+        self.say = say
+        self.dead_hosts: dict[str, str] = {}
+
+    def find(self, file: DataFile) -> _Copy:
+        if file.bundled is not None:
+            return _checked(file, file.bundled, "the bundled copy")
+        candidates = (folder / file.path for folder in (self.folder, self.cache))
+        location = next(filter(os.path.exists, candidates), None) or self._download(file)
+        return _checked(file, location, "the publisher's file")
+
+    def explain(self, file: DataFile, dataset: str, cause: str) -> str:
+        lines = [f"{file.path}, for the dataset {dataset}", f"cause: {cause}"]
+        if file.bundled is not None:
+            lines.append("It comes with the dataset's package: install that again.")
+        else:
+            lines.append(f"address: {file.url or 'none is known'}")
+            lines.append(f"put it at: {self.folder / file.path}")
+            if not _writable(self.folder / file.path):
+                lines.append(f"or, as that is read-only, at: {self.cache / file.path}")
+        return "\n    ".join(lines)
+
+    def _download(self, file: DataFile) -> Path:
+        if file.url is None:
+            raise _Unavailable("it is not in the data folder")
+        host = urlsplit(file.url).netloc
+        if host not in self.dead_hosts:
+            target = self.folder / file.path
+            if not _writable(target):
+                target = self.cache / file.path
+            self.say(f"Downloading {file.url} to {target}")
+            try:
+                return _retrieve(file, target)
+            except requests.Timeout:
+                self.dead_hosts[host] = f"{host} did not answer in {TIMEOUT_SECONDS:g} seconds"
+            except requests.ConnectionError as error:
+                self.dead_hosts[host] = f"the connection to {host} failed ({_root_cause(error)})"
+            except OSError as error:
+                raise _Unavailable(f"the download failed ({error})") from error
+            except ValueError as error:
+                raise _Unavailable(f"the download was discarded ({error})") from error
+        raise _Unavailable(self.dead_hosts[host])
+
+
+def _retrieve(file: DataFile, target: Path, attempts: int = ATTEMPTS) -> Path:
+    """pooch writes to a temporary name, and renames the file once its digest is right."""
+    logger = pooch.get_logger()
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        downloader = pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS, chunk_size=1 << 16)
+        pooch.retrieve(file.url, file.sha256, target.name, target.parent, downloader=downloader)
+    except requests.exceptions.ChunkedEncodingError as error:
+        if attempts == 1:
+            raise _Unavailable(f"the download broke off {ATTEMPTS} times") from error
+        return _retrieve(file, target, attempts - 1)
+    finally:
+        logger.disabled = was_disabled
+    return target
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """requests wraps "Connection refused" in three layers that each repeat the address."""
+    while (inner := error.__cause__ or error.__context__) is not None:
+        error = inner
+    return error
+
+
+def _writable(target: Path) -> bool:
+    """Found by trying, since permission bits mislead on network drives and on Windows."""
+    try:
+        with tempfile.TemporaryFile(dir=next(filter(os.path.exists, target.absolute().parents))):
+            return True
+    except OSError:
+        return False
+
+
+def _checked(file: DataFile, location: Path, description: str) -> _Copy:
+    try:
+        sha256 = pooch.file_hash(location)
+    except OSError as error:
+        raise _Unavailable(f"{location} cannot be read ({error.strerror})") from error
+    accepted = {**file.other_copies, file.sha256: description}
+    if sha256 not in accepted:
+        raise _Unavailable(
+            f"{location} has the sha256 {sha256}, not {file.sha256}. "
+            "It was left as it is: replace or remove it."
+        )
+    return _Copy(location, FileRecord(path=file.path, sha256=sha256, description=accepted[sha256]))
+
+
+def _find_files(datasets: Iterable[type[Dataset]], finder: _Finder) -> Mapping[str, list[_Copy]]:
+    found: dict[str, list[_Copy]] = {}
+    problems, incomplete = [], set()
+    for dataset in datasets:
+        found[dataset.name] = []
+        for file in dataset.files:
+            try:
+                found[dataset.name].append(finder.find(file))
+            except _Unavailable as cause:
+                problems.append(finder.explain(file, dataset.name, str(cause)))
+                incomplete.add(dataset.name)
+    if problems:
+        raise MissingData("\n  ".join(["Some data cannot be had:", *problems]), incomplete)
+    return found
+
+
+def _load(dataset: type[Dataset], copies: list[_Copy]) -> LoadedDataset:
+    try:
+        data = dataset().load({copy.record.path: copy.location for copy in copies})
+        digest = fingerprint(data)
+    except DataError:
+        raise
+    except Exception as error:
+        cause = describe_failure(error)
+        raise DataError(f"The dataset {dataset.name} failed to load: {cause}") from error
+    files = [copy.record for copy in copies]
+    record = DatasetRecord(credit=dataset.credit, fingerprint=digest, files=files)
+    return LoadedDataset(data, record)
