@@ -1,0 +1,83 @@
+"""The shape of a spec. Names and options belong to plugins, so `resolve.plan` checks those."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from dmharness.contracts.options import Options
+
+
+def _method_named(value: object) -> object:
+    return {"method": value} if isinstance(value, str) else value
+
+
+class MethodEntry(Options):
+    """An item of `methods`. Its other keys are options of the method."""
+
+    model_config = ConfigDict(extra="allow")
+
+    method: str
+    label: str | None = None
+    """The name of its rows, so that a method can appear twice with other settings."""
+
+
+class TaskEntry(Options):
+    """An item of `tasks`. Its other keys are options of the task."""
+
+    model_config = ConfigDict(extra="allow")
+
+    task: str | Annotated[list[str], Field(min_length=1)]
+    dataset: str | Annotated[list[str], Field(min_length=1)]
+    model: dict[str, Any] = Field(default_factory=dict)
+    train: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("dataset", mode="before")
+    @classmethod
+    def _refuse_own_files(cls, value: object) -> object:
+        items = value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(item, dict) for item in items):
+            raise ValueError(
+                "your own data, as in `dataset: {file: ...}`, is not supported yet. Name a "
+                "dataset from `dmharness list`, or add a Dataset class with --add"
+            )
+        return value
+
+
+class Range(Options):
+    """`{low, high, log}` in place of a value: the range over which it is tuned."""
+
+    low: float
+    high: float
+    log: bool | None = None
+
+    @model_validator(mode="after")
+    def _refuse_empty(self) -> "Range":
+        if self.low >= self.high:
+            raise ValueError("low must be below high. To fix the option, give a single number")
+        return self
+
+
+class Spec(Options):
+    """A benchmark: every method on every task."""
+
+    name: str = "run"
+    """Names the output folder. In a file it defaults to the file's stem."""
+    seeds: Annotated[int, Field(ge=1, strict=True)] = 5
+    """Final runs for each cell."""
+    trials: Annotated[int, Field(ge=0, strict=True)] = 16
+    """Tuning trials for each cell. With 0, the stated or default values are used."""
+    methods: list[Annotated[MethodEntry, BeforeValidator(_method_named)]] = Field(min_length=1)
+    tasks: list[TaskEntry] = Field(min_length=1)
+    model: dict[str, Any] = Field(default_factory=dict)
+    train: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("name")
+    @classmethod
+    def _refuse_paths(cls, name: str) -> str:
+        if not re.fullmatch(r'[^\x00-\x1f/\\:*?"<>|]{1,100}', name) or not name.strip(". "):
+            raise ValueError(
+                f"{name!r} cannot name a folder: use 1 to 100 characters, with none of "
+                '/ \\ : * ? " < > |. To choose where results go, use --out'
+            )
+        return name

@@ -1,0 +1,207 @@
+"""Multiply a spec out into cells, refusing it before any training if a part is wrong."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from dmharness.contracts.method import Method, NoMatching
+from dmharness.contracts.options import Tunable, declared_ranges
+from dmharness.contracts.task import Task
+from dmharness.errors import PluginError, suggest
+from dmharness.registry import NAME_PATTERN, NAME_RULE, Catalogue, Kind, Registry
+from dmharness.spec.cells import Cell, Table
+from dmharness.spec.document import KeyPath, Source, check_plain_data
+from dmharness.spec.loading import find_spec, read_yaml
+from dmharness.spec.models import MethodEntry, Spec, TaskEntry
+from dmharness.spec.naming import table_identity, table_names
+from dmharness.spec.sections import Section, Stated, effective_settings, float_options, stated_in
+from dmharness.spec.settings import ModelOptions, TrainOptions
+from dmharness.spec.validation import validate
+
+MAX_CELLS = 10_000
+MAX_RUNS = 1_000_000
+TUNABLE_IN_TRAIN = ("learning_rate", "weight_decay")
+"""The rest of `train` is shared by all the replicas of a stack."""
+
+SpecLike = str | PathLike[str] | Mapping[str, Any] | Spec
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: Spec
+    """With its name filled in, and the added methods among its own."""
+    cells: tuple[Cell, ...]
+
+
+def plan(
+    spec: SpecLike,
+    registry: Registry,
+    *,
+    added_methods: Sequence[str] = (),
+    say: Callable[[str], None],
+) -> Plan:
+    """Every table with every method, in the spec's order, `erm` first in each table."""
+    written, source = _read(spec, say)
+    named = {entry.method for entry in written.methods}
+    added = [MethodEntry(method=name) for name in dict.fromkeys(added_methods) if name not in named]
+    whole = written.model_copy(update={"methods": [*written.methods, *added]})
+    return Plan(whole, _Planner(whole, source, registry).cells())
+
+
+def _read(spec: SpecLike, say: Callable[[str], None]) -> tuple[Spec, Source]:
+    data: object
+    if isinstance(spec, str | PathLike):
+        path = find_spec(Path(spec), say)
+        data, source = read_yaml(path)
+        if isinstance(data, dict):
+            data.setdefault("name", path.stem)
+    else:
+        data, source = spec.model_dump() if isinstance(spec, Spec) else spec, Source()
+    check_plain_data(data, source)
+    return validate(Spec, data, source.error), source
+
+
+@dataclass(frozen=True)
+class _Row:
+    """A method as the spec sets it up, which is the same in every table."""
+
+    label: str
+    method: type[Method]
+    options: Tunable[Method.Options]
+    path: KeyPath
+
+
+@dataclass(frozen=True)
+class _Planner:
+    spec: Spec
+    source: Source
+    registry: Registry
+
+    def cells(self) -> tuple[Cell, ...]:
+        rows = self._rows()
+        tables = self._tables(len(rows))
+        runs = len(tables) * len(rows) * (self.spec.seeds + self.spec.trials)
+        if runs > MAX_RUNS:
+            raise self.source.error(
+                ("seeds" if self.spec.seeds > self.spec.trials else "trials",),
+                f"cells x (seeds + trials) makes more than {MAX_RUNS:,} runs, which is the limit.",
+            )
+        for table, row in product(tables, rows):
+            if row.label in table.task.references:
+                cause = (
+                    f"{table.task.name} has a row '{row.label}' of its own. Use another `label`."
+                )
+                raise self.source.error(row.path, cause)
+        return tuple(
+            Cell(table, row.label, row.method, row.options, "method" if index else "baseline")
+            for table in tables
+            for index, row in enumerate(rows)
+        )
+
+    def _look_up(self, catalogue: Catalogue[Kind], name: Stated) -> type[Kind]:
+        try:
+            return catalogue[name.value].plugin
+        except PluginError as error:
+            raise PluginError(f"{self.source.locate(name.path)}: {error}") from None
+        except KeyError:
+            advice = suggest(name.value, catalogue.providers)
+            lines = [f"unknown {catalogue.kind} '{name.value}'. {advice}", *self.registry.broken]
+            raise self.source.error(name.path, "\n  ".join(map(str, lines))) from None
+
+    def _rows(self) -> list[_Row]:
+        rows = [_Row(NoMatching.name, NoMatching, Tunable(NoMatching.Options()), ())]
+        by_label: dict[str, KeyPath] = {}
+        by_settings: dict[str, KeyPath] = {}
+        for index, entry in enumerate(self.spec.methods):
+            row = self._row(entry, ("methods", index))
+            advice = "To run a method twice, give each its own `label` and other settings."
+            settings = repr((entry.method, effective_settings(row.options)))
+            self._refuse_repeat(by_label, row.label.casefold(), row.path, "method", advice)
+            self._refuse_repeat(by_settings, settings, row.path, "method", advice)
+            if row.method is not NoMatching:
+                rows.append(row)
+        return rows
+
+    def _row(self, entry: MethodEntry, path: KeyPath) -> _Row:
+        method = self._look_up(self.registry.methods, Stated(entry.method, path))
+        label = entry.method if entry.label is None else entry.label
+        if method is NoMatching and (entry.model_extra or label != entry.method):
+            raise self.source.error(path, f"{method.name} is the baseline, and takes no settings.")
+        if not re.fullmatch(NAME_PATTERN, label):
+            raise self.source.error((*path, "label"), f"must be {NAME_RULE}.")
+        if label.casefold() in self.registry.methods.keys() - {entry.method}:
+            raise self.source.error((*path, "label"), f"'{label}' is the name of another method.")
+        tunable = {*float_options(method.Options), *declared_ranges(method.Options)}
+        section = Section(method.Options, tunable, self.source, path, MethodEntry.model_fields)
+        return _Row(label, method, section.resolve(stated_in(entry.model_extra, path)), path)
+
+    def _tables(self, rows: int) -> list[Table]:
+        # A wrong top-level value is an error even where every task overrides it.
+        for name, section in self._shared_sections(()).items():
+            section.resolve(stated_in(getattr(self.spec, name), (name,)))
+
+        tables: list[Table] = []
+        seen: dict[str, KeyPath] = {}
+        for index, entry in enumerate(self.spec.tasks):
+            path = ("tasks", index)
+            for task_name in Stated(entry.task, (*path, "task")).each():
+                task = self._look_up(self.registry.tasks, task_name)
+                for table in self._multiply(task, entry, path, MAX_CELLS // rows - len(tables)):
+                    advice = f"{task.name} on {table.dataset.name} has the same settings twice."
+                    self._refuse_repeat(seen, table_identity(table), path, "table", advice)
+                    tables.append(table)
+        return [replace(t, name=name) for t, name in zip(tables, table_names(tables), strict=True)]
+
+    def _shared_sections(self, path: KeyPath) -> dict[str, Section[Any]]:
+        return {
+            "model": Section(ModelOptions, (), self.source, (*path, "model")),
+            "train": Section(TrainOptions, TUNABLE_IN_TRAIN, self.source, (*path, "train")),
+        }
+
+    def _multiply(
+        self, task: type[Task], entry: TaskEntry, path: KeyPath, room: int
+    ) -> Iterator[Table]:
+        """The entry's tables, not yet named. They are counted before any is built."""
+        tunable = declared_ranges(task.Options)
+        own = Section(task.Options, tunable, self.source, path, TaskEntry.model_fields)
+        sections = {"task": own, **self._shared_sections(path)}
+        written = {"task": entry.model_extra, "model": entry.model, "train": entry.train}
+        axes = {
+            (name, key): section.alternatives(key, stated)
+            for name, section in sections.items()
+            for key, stated in stated_in(written[name], section.path).items()
+        }
+        datasets = Stated(entry.dataset, (*path, "dataset")).each()
+        if len(datasets) * math.prod(map(len, axes.values())) > room:
+            cause = f"methods x tasks makes more than {MAX_CELLS:,} cells, which is the limit."
+            raise self.source.error(path, cause)
+
+        for dataset, *choices in product(datasets, *axes.values()):
+            stated = {
+                "task": {},
+                "model": stated_in(self.spec.model, ("model",)),
+                "train": stated_in(self.spec.train, ("train",)),
+            }
+            for (name, key), choice in zip(axes, choices, strict=True):
+                stated[name][key] = choice
+            yield Table(
+                name="",
+                task=task,
+                options=own.resolve(stated["task"]),
+                dataset=self._look_up(self.registry.datasets, dataset),
+                model=sections["model"].resolve(stated["model"], task.defaults.get("model")).values,
+                train=sections["train"].resolve(stated["train"], task.defaults.get("train")),
+            )
+
+    def _refuse_repeat(
+        self, seen: dict[str, KeyPath], identity: str, path: KeyPath, what: str, advice: str
+    ) -> None:
+        if identity in seen:
+            first = self.source.locate(seen[identity])
+            raise self.source.error(path, f"repeats the {what} at {first}. {advice}")
+        seen[identity] = path
