@@ -1,6 +1,6 @@
 """Turn a caller's two clouds into one pooled, weighted stack, and hand gradients back to them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,11 @@ class Clouds:
     def sides(self) -> tuple[slice, slice]:
         return slice(0, self.split), slice(self.split, self.points.shape[1])
 
+    def replica(self, index: int) -> "Clouds":
+        """One replica's detached points and weights, as a stack of one."""
+        one = slice(index, index + 1)
+        return replace(self, points=self.points[one], weights=self.weights[one])
+
     def own(self, table: Tensor) -> Tensor:
         """[R, N]: each point's entry about its own cloud."""
         return torch.cat([table[:, 0, : self.split], table[:, 1, self.split :]], dim=1)
@@ -37,6 +42,11 @@ class Clouds:
     def other(self, table: Tensor) -> Tensor:
         """[R, N]: each point's entry about the other cloud."""
         return torch.cat([table[:, 1, : self.split], table[:, 0, self.split :]], dim=1)
+
+    def spread(self, terms: Tensor) -> Tensor:
+        """The table that gives each point its cloud's column of `terms` [R, 2, 2]."""
+        in_x = torch.arange(self.points.shape[1], device=terms.device) < self.split
+        return torch.where(in_x, terms[..., :1], terms[..., 1:])
 
     def result(self, value: Tensor, by_points: Tensor | None, by_weights: Tensor | None) -> Tensor:
         """`value` [R] in the caller's shape and precision, with the given gradients."""

@@ -60,8 +60,8 @@ def mmd(
         by_points *= clouds.weights.unsqueeze(-1)
     if clouds.live_weights.requires_grad:
         # The quotient rule: a weight enters both a term's sum and its normaliser.
-        excess = sums - _spread(clouds, totals / pair_weights) * partners
-        by_weights = 2 * (_spread(clouds, factors) * excess).sum(1)
+        excess = sums - clouds.spread(totals / pair_weights) * partners
+        by_weights = 2 * (clouds.spread(factors) * excess).sum(1)
     return clouds.result((factors * totals).sum((1, 2)), by_points, by_weights)
 
 
@@ -69,12 +69,6 @@ def _totals(clouds: Clouds, table: Tensor) -> Tensor:
     """[R, 2, 2]: the weighted sum of a table over the points of each cloud."""
     weighted = table * clouds.weights.unsqueeze(1)
     return torch.stack([weighted[..., side].sum(-1) for side in clouds.sides], dim=-1)
-
-
-def _spread(clouds: Clouds, terms: Tensor) -> Tensor:
-    """The table that gives each point its cloud's column of `terms` [R, 2, 2]."""
-    in_x = torch.arange(clouds.points.shape[1], device=terms.device) < clouds.split
-    return torch.where(in_x, terms[..., :1], terms[..., 1:])
 
 
 def _partner_weights(clouds: Clouds, rows: Tensor | None) -> Tensor:

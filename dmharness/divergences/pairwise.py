@@ -15,15 +15,18 @@ class Pairs(Protocol):
     Below, i is any point, `side(i)` its cloud, and j runs over the points of cloud s.
     """
 
-    def softmin(self, potentials: Tensor, temperature: Tensor, active: Tensor) -> Tensor:
-        """The table -t log Σ_j w_j exp((potentials[side(i), j] - C_ij) / t), with t [R].
+    def update(self, potentials: Tensor, temperature: Tensor, active: Tensor, step: float) -> None:
+        """Move the table `potentials`, in place, a share `step` of the way to its softmin.
 
-        Where `active` [R, 2, 2] is false at [s, side(i)], the entry of `potentials` is returned.
+        At temperature t [R], the softmin is -t log Σ_j w_j exp((potentials[side(i), j] - C_ij) / t).
+        An entry stays as it is where `active` [R, 2, 2] is false at [s, side(i)].
         """
 
-    def softmin_gradient(self, potentials: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
-        """The whole softmin table, and [R, N, d]: the gradient in point i, with every j held
-        still, of its entry about the other cloud less its entry about its own."""
+    def softmin(
+        self, potentials: Tensor, temperature: Tensor, gradient: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The table of softmins. With `gradient`, also [R, N, d]: the gradient in point i, with
+        every j held still, of its entry about the other cloud less its entry about its own."""
 
     def gaussian_sums(
         self, bandwidths: Tensor, rows: Tensor | None, factors: Tensor | None

@@ -7,6 +7,7 @@ Distances are sums of squared differences, which stay exact far from the origin.
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numba
@@ -46,18 +47,19 @@ class NumbaPairs:
     def __init__(self, clouds: Clouds, p: int, floor: float) -> None:
         self.clouds, self.p, self.floor = clouds, p, floor
         self.points = clouds.points.numpy()
-        self._softmin_inputs: tuple[tuple[Any, ...], Array] | None = None
         self._costs_ready = False
 
-    def softmin(self, potentials: Tensor, temperature: Tensor, active: Tensor) -> Tensor:
-        table = self._softmin(potentials, temperature, active.numpy(), self._no_gradient())
-        return torch.from_numpy(table)
+    def update(self, potentials: Tensor, temperature: Tensor, active: Tensor, step: float) -> None:
+        table = potentials.numpy()
+        self._softmin(table, temperature, active.numpy(), step, self._no_gradient())
 
-    def softmin_gradient(self, potentials: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
-        gradient = np.empty_like(self.points)
-        everything = np.ones((len(gradient), 2, 2), dtype=bool)
-        table = self._softmin(potentials, temperature, everything, gradient)
-        return torch.from_numpy(table), torch.from_numpy(gradient)
+    def softmin(
+        self, potentials: Tensor, temperature: Tensor, gradient: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        table = potentials.numpy().copy()
+        pulls = np.empty_like(self.points) if gradient else self._no_gradient()
+        self._softmin(table, temperature, np.ones((len(table), 2, 2), dtype=bool), 1.0, pulls)
+        return torch.from_numpy(table), torch.from_numpy(pulls) if gradient else None
 
     def gaussian_sums(
         self, bandwidths: Tensor, rows: Tensor | None, factors: Tensor | None
@@ -79,25 +81,26 @@ class NumbaPairs:
         return torch.from_numpy(table), None if factors is None else torch.from_numpy(gradient)
 
     def _softmin(
-        self, potentials: Tensor, temperature: Tensor, active: Array, gradient: Array
-    ) -> Array:
-        if self._softmin_inputs is None:
-            layout = self._layout(len(self.points))
-            self._softmin_inputs = layout, self.clouds.weights.log2().numpy()
-        layout, log_weights = self._softmin_inputs
-        given = potentials.numpy()
-        table = given.copy()
+        self, table: Array, temperature: Tensor, active: Array, step: float, gradient: Array
+    ) -> None:
         self._costs_ready = _softmin(
-            layout,
+            self._kept_layout,
             self._costs_ready,
-            log_weights,
-            given,
-            np.ascontiguousarray(temperature.numpy()),
+            self._log_weights,
+            temperature.numpy(),
             active,
+            step,
             table,
             gradient,
         )
-        return table
+
+    @cached_property
+    def _kept_layout(self) -> tuple[Any, ...]:
+        return self._layout(len(self.points))
+
+    @cached_property
+    def _log_weights(self) -> Array:
+        return self.clouds.weights.log2().numpy()
 
     def _layout(self, stored_replicas: int) -> tuple[Any, ...]:
         """A `_Layout` as a plain tuple, which numba's dispatcher recognises much faster."""
@@ -147,13 +150,13 @@ def _softmin(
     fields: tuple[Any, ...],
     costs_ready: bool,
     log_weights: Array,
-    potentials: Array,
     temperatures: Array,
     active: Array,
+    step: float,
     table: Array,
     gradient: Array,
 ) -> bool:
-    """Fill `table`, and `gradient` unless it is empty. Returns whether the costs were kept."""
+    """Update `table`, and fill `gradient` unless it is empty. Returns whether costs were kept."""
     layout = _Layout(*fields)
     replicas, size, _ = layout.points.shape
     keeps_costs, wants_gradient = layout.costs.shape[1] > 1, len(gradient) > 0
@@ -164,7 +167,7 @@ def _softmin(
         rates = full(table, rate)
         for side in range(2):
             for j in range(size):
-                offsets[side, j] = log_weights[replica, j] + potentials[replica, side, j] * rate
+                offsets[side, j] = log_weights[replica, j] + table[replica, side, j] * rate
         for panel in range(_panel_count(layout)):
             side, start, stop = _panel_points(layout, panel)
             costs = layout.costs[replica % len(layout.costs), panel if keeps_costs else 0]
@@ -193,8 +196,9 @@ def _softmin(
                             store(shares, j, term)
                     total += partial
                 store(layout.spare, 0, (peak + simd.log2(total)) / full(table, -rate))
-                for i in range(start, stop):
-                    table[replica, source, i] = layout.spare[0, i - start]
+                entries, softmins = table[replica, source, start:stop], layout.spare[0]
+                for i in range(stop - start):
+                    entries[i] = (1 - step) * entries[i] + step * softmins[i]
                 if wants_gradient:
                     scale = full(table, -1 if source == side else 1) / total
                     for j in range(first, last):

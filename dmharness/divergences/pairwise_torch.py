@@ -22,31 +22,28 @@ class TorchPairs:
         self.block_rows = max(1, BLOCK_BYTES // (replicas * size * self.points.element_size()))
         self.stored = self._costs(slice(0, size)) if self.block_rows >= size else None
 
-    def softmin(self, potentials: Tensor, temperature: Tensor, active: Tensor) -> Tensor:
-        table = torch.empty_like(potentials)
-        for side, block, costs in self._blocks():
-            for source, others in enumerate(self.clouds.sides):
-                logits = self._logits(costs, potentials[:, side], temperature, others)
-                table[:, source, block] = torch.where(
-                    active[:, source, side, None],
-                    -temperature[:, None] * logits.logsumexp(-1),
-                    potentials[:, source, block],
-                )
-        return table
+    def update(self, potentials: Tensor, temperature: Tensor, active: Tensor, step: float) -> None:
+        moved = potentials.lerp(self.softmin(potentials, temperature, gradient=False)[0], step)
+        torch.where(self.clouds.spread(active), moved, potentials, out=potentials)
 
-    def softmin_gradient(self, potentials: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
-        table, gradient = torch.empty_like(potentials), torch.zeros_like(self.points)
+    def softmin(
+        self, potentials: Tensor, temperature: Tensor, gradient: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        table = torch.empty_like(potentials)
+        pulls = torch.zeros_like(self.points) if gradient else None
         for side, block, costs in self._blocks():
+            slack = potentials[:, side, None, :] - costs
+            logits = slack.div_(temperature[:, None, None]).add_(self.log_weights[:, None, :])
             for source, others in enumerate(self.clouds.sides):
-                logits = self._logits(costs, potentials[:, side], temperature, others)
-                table[:, source, block] = -temperature[:, None] * logits.logsumexp(-1)
-                shares = logits.softmax(-1)
-                if self.p == 1:
-                    distances = costs[..., others]
-                    shares = torch.where(distances > self.floor, shares / distances, 0)
-                pull = self._pull(shares, block, others)
-                gradient[:, block] += -pull if source == side else pull
-        return table, gradient
+                table[:, source, block] = logits[..., others].logsumexp(-1)
+                if pulls is not None:
+                    shares = logits[..., others].softmax(-1)
+                    if self.p == 1:
+                        distances = costs[..., others]
+                        shares = torch.where(distances <= self.floor, 0, shares / distances)
+                    pull = self._pull(shares, block, others)
+                    pulls[:, block] += -pull if source == side else pull
+        return table.mul_(-temperature[:, None, None]), pulls
 
     def gaussian_sums(
         self, bandwidths: Tensor, rows: Tensor | None, factors: Tensor | None
@@ -93,12 +90,6 @@ class TorchPairs:
         costs.baddbmm_(targets, self.points.mT, alpha=-1).clamp_(min=0)
         costs[..., block].diagonal(dim1=1, dim2=2).zero_()
         return costs
-
-    def _logits(
-        self, costs: Tensor, potential: Tensor, temperature: Tensor, others: slice
-    ) -> Tensor:
-        slack = potential[:, None, others] - costs[..., others]
-        return torch.addcdiv(self.log_weights[:, None, others], slack, temperature[:, None, None])
 
     def _pull(self, shares: Tensor, block: slice, others: slice) -> Tensor:
         """Σ_j shares_ij (point_i - point_j)."""

@@ -1,11 +1,11 @@
 """The debiased Sinkhorn divergence."""
 
-import torch
 from torch import Tensor
 
+from dmharness.divergences.annealing import anneal
 from dmharness.divergences.clouds import Clouds, TensorLike, length_scales, pool
+from dmharness.divergences.convergence import converged_potentials
 from dmharness.divergences.pairwise import pairs_of
-from dmharness.divergences.schedules import annealing, until_converged
 
 
 def sinkhorn(
@@ -41,18 +41,14 @@ def sinkhorn(
     pairs = pairs_of(clouds, p, floor=0.0 if converge else 1e-4)
 
     if converge:
-        potentials = until_converged(pairs, clouds, p, blurs)
+        potentials = converged_potentials(clouds, p, blurs)
     else:
-        potentials = annealing(pairs, clouds, p, blurs, bounded=not (check or blurs.is_cpu))
+        potentials = anneal(pairs, clouds, p, blurs, bounded=not (check or blurs.is_cpu))
 
     # By the envelope theorem the gradient passes through the last softmin alone.
-    by_points = None
-    if clouds.live_points.requires_grad:
-        potentials, by_points = pairs.softmin_gradient(potentials, blurs**p)
+    potentials, by_points = pairs.softmin(potentials, blurs**p, clouds.live_points.requires_grad)
+    if by_points is not None:
         by_points *= clouds.weights.unsqueeze(-1)
-    else:
-        everything = blurs.new_ones((len(blurs), 2, 2), dtype=torch.bool)
-        potentials = pairs.softmin(potentials, blurs**p, everything)
     by_weights = clouds.other(potentials) - clouds.own(potentials)
     return clouds.result((by_weights * clouds.weights).sum(1), by_points, by_weights)
 
@@ -62,4 +58,4 @@ def _blurs(blur: float | Tensor, clouds: Clouds, check: bool) -> Tensor:
     blurs = length_scales("blur", blur, clouds.points, check)
     if blurs.shape not in ((), (replicas,)):
         raise ValueError(f"blur must be a number or of shape [{replicas}], got {list(blurs.shape)}")
-    return blurs.expand(replicas)
+    return blurs.expand(replicas).contiguous()

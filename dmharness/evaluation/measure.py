@@ -6,13 +6,13 @@ from statistics import fmean
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from dmharness.divergences import mmd, sinkhorn
 from dmharness.divergences.clouds import TensorLike, as_tensor
+from dmharness.evaluation import whitening
 from dmharness.evaluation.probe import probe
-from dmharness.evaluation.whitening import principal_coordinates
 from dmharness.metrics import group_members
 
 BANDWIDTHS = (1.0, 5.0, 10.0, 15.0, 20.0, 25.0)
@@ -60,9 +60,10 @@ def measure(
     given = _checked_points(points)
     random = np.random.default_rng(seed)
     members = [random.permutation(rows) for rows in _checked_groups(groups, len(given))]
-    coordinates, _ = principal_coordinates(given)
-    rank = coordinates.shape[1]
-    whitened = _oriented(coordinates) if rank else coordinates.new_zeros(len(given), 1)
+    whitened = whitening.whiten(given)
+    rank = whitened.shape[1]
+    if rank == 0:
+        whitened = whitened.new_zeros(len(given), 1)
     compared = whitened if whiten else given.double()
 
     by_pair = []
@@ -90,19 +91,6 @@ def _largest_mmd(x: Tensor, y: Tensor, unbiased: bool) -> float:
     return max(float(mmd(x, y, bandwidth, unbiased=unbiased)) for bandwidth in BANDWIDTHS)
 
 
-def _oriented(coordinates: Tensor) -> Tensor:
-    """Whitened points, turned into a frame that depends on them alone and not on their axes.
-
-    Whitening undoes an affine map only up to a rotation, and the annealing schedule starts from a
-    bounding box, which a rotation changes. Fixed mixtures of the rows turn with the points, so
-    aligning the axes with them removes that freedom.
-    """
-    mixtures = torch.from_numpy(np.random.default_rng(0).random(tuple(coordinates.shape)))
-    left, _, right = torch.linalg.svd(coordinates.T @ mixtures)
-    oriented: Tensor = coordinates @ (left @ right)
-    return oriented
-
-
 def _checked_points(points: TensorLike) -> Tensor:
     given = as_tensor(points).detach().cpu()
     if given.dim() not in (1, 2) or given.numel() == 0:
@@ -112,7 +100,7 @@ def _checked_points(points: TensorLike) -> Tensor:
     return given.reshape(len(given), -1)
 
 
-def _checked_groups(groups: ArrayLike, count: int) -> list[np.typing.NDArray[np.intp]]:
+def _checked_groups(groups: ArrayLike, count: int) -> list[NDArray[np.intp]]:
     members = group_members(groups, count)
     if len(members) < 2:
         raise ValueError(f"measuring needs two groups or more, got only {list(members)}")

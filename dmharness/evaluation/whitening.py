@@ -1,7 +1,8 @@
-"""ZCA whitening that tells real directions from rounding noise."""
+"""Whitening that tells real directions from rounding noise."""
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,17 +13,21 @@ NOISE_MARGIN = 4
 FINEST_RESOLUTION = 1e-14
 
 
-def whiten(points: Tensor) -> tuple[Tensor, int]:
-    """The float64 ZCA transform of `points` [n, d], fitted on all of them, and their rank.
+def whiten(points: Tensor) -> Tensor:
+    """Float64 coordinates [n, rank] of `points` [n, d], with zero mean and identity covariance.
 
-    The result has zero mean, unit variance along each of `rank` directions and none along the rest.
+    They are the same for every invertible affine image of the points. ZCA gives them up to a
+    rotation, which distances do not see but a bounding box, and so an annealing schedule, does.
     """
-    coordinates, directions = principal_coordinates(points)
-    return coordinates @ directions, len(directions)
+    coordinates = _principal_coordinates(points)
+    # Fixed mixtures of the rows turn with the points, so axes aligned with them fix the rotation.
+    mixtures = torch.from_numpy(np.random.default_rng(0).random(tuple(coordinates.shape)))
+    left, _, right = torch.linalg.svd(coordinates.T @ mixtures)
+    whitened: Tensor = coordinates @ (left @ right)
+    return whitened
 
 
-def principal_coordinates(points: Tensor) -> tuple[Tensor, Tensor]:
-    """Uncorrelated coordinates [n, rank] of unit variance, and their directions [rank, d]."""
+def _principal_coordinates(points: Tensor) -> Tensor:
     count, width = points.shape
     # Rounding error is relative to a column's magnitude, not to its spread. Dividing by the
     # magnitude makes it equal in all columns, so that one cutoff serves for every direction.
@@ -36,7 +41,8 @@ def principal_coordinates(points: Tensor) -> tuple[Tensor, Tensor]:
     _, singular_values, directions = torch.linalg.svd(triangle, full_matrices=False)
     spreads = singular_values / math.sqrt(count)
     real = spreads > NOISE_MARGIN * math.sqrt(width) * _resolution(points)
-    return columns @ (directions[real].T / spreads[real]), directions[real]
+    coordinates: Tensor = columns @ (directions[real].T / spreads[real])
+    return coordinates
 
 
 def _resolution(points: Tensor) -> float:

@@ -1,0 +1,161 @@
+"""Sinkhorn potentials, iterated until the divergence is known to be accurate.
+
+Plain Sinkhorn updates need thousands of steps when the blur is small beside the distances. Here
+they supply the value and gradient of the dual problem, as a function of the potential on y alone,
+and L-BFGS climbs it at a falling series of temperatures.
+"""
+
+import math
+import warnings
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped, unused-ignore]
+from torch import Tensor
+
+from dmharness.divergences.clouds import Clouds
+from dmharness.divergences.pairwise import pairs_of
+
+Floats = NDArray[np.float64]
+
+COOLING = 4
+# Each temperature ends once no more than this share of y's mass is misplaced.
+MASS_TOLERANCE = 1e-2
+# The last one also needs the cost of moving that mass to be within this share of the divergence,
+VALUE_TOLERANCE = 5e-3
+# or, when the divergence is next to nothing, within this share of the typical cost.
+ABSOLUTE_TOLERANCE = 1e-6
+SELF_TOLERANCE = 1e-4
+MOST_STEPS = 5000
+
+
+def converged_potentials(clouds: Clouds, p: int, blurs: Tensor) -> Tensor:
+    """The table of potentials, ready for a last softmin at temperature blur^p."""
+    return torch.cat(
+        [
+            _Problem(clouds.replica(replica), p).solve(temperature)
+            for replica, temperature in enumerate((blurs**p).tolist())
+        ]
+    )
+
+
+class _Dual(NamedTuple):
+    value: float  # a lower bound on OT(x, y)
+    shortfall: Floats  # the mass that each point of y lacks, which is also the value's gradient
+    rerouting_cost: float  # an estimate of what making that up would add to the value
+
+
+class _Problem:
+    """The three transport problems of one replica."""
+
+    def __init__(self, clouds: Clouds, p: int) -> None:
+        self.pairs = pairs_of(clouds, p)
+        self.clouds = clouds
+        points, weights = clouds.points[0], clouds.weights[0]
+        self.potentials = points.new_zeros(1, 2, len(points))
+        x, y = clouds.sides
+        self.on_x, self.on_y = self.potentials[0, 1, x], self.potentials[0, 0, y]
+        self.x_weights, self.y_weights = _on_host(weights[x]), _on_host(weights[y])
+
+        to_centre = (points - weights @ points / 2).norm(dim=1) ** p / p
+        self.typical_cost = float(weights @ to_centre) / 2
+        # About what it costs to move a unit of mass to or from each point of y.
+        self.reach = _on_host(to_centre[y]) + self.typical_cost
+
+        self.x_to_y, self.y_to_x, self.within = (
+            torch.tensor([block], dtype=torch.bool, device=points.device)
+            for block in ([[0, 0], [1, 0]], [[0, 1], [0, 0]], [[1, 0], [0, 1]])
+        )
+
+    def solve(self, temperature: float) -> Tensor:
+        if not (math.isfinite(self.typical_cost) and 0 < temperature < math.inf):
+            return self.potentials.fill_(math.nan)
+        self_cost = self._solve_self_transport(temperature)
+        levels = math.ceil(math.log(max(self.typical_cost / temperature, 1), COOLING))
+        for level in range(levels, 0, -1):
+            self._climb(_on_host(self.on_y), temperature * COOLING**level, None)
+        # Between clouds that are almost the same, y's potential against itself is the better start.
+        starts = _on_host(self.on_y), _on_host(self.potentials[0, 1, self.clouds.split :])
+        start = max(starts, key=lambda potential: self._evaluate(potential, temperature).value)
+        last = self._climb(start, temperature, self_cost)
+        if not self._finished(last, self_cost):
+            warnings.warn(
+                f"sinkhorn did not converge: the value {last.value - self_cost:.3g} may be "
+                f"low by about {last.rerouting_cost:.3g}; a larger blur is easier to solve",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return self.potentials
+
+    def _solve_self_transport(self, temperature: float) -> float:
+        """(OT(x, x) + OT(y, y)) / 2. Each averaged update at least halves the error."""
+        temperatures = self.potentials.new_full((1,), temperature)
+        tolerance = SELF_TOLERANCE * min(temperature, self.typical_cost + 1e-9 * temperature)
+        own = self.clouds.own(self.potentials)
+        for _ in range(MOST_STEPS):
+            self.pairs.update(self.potentials, temperatures, self.within, 0.5)
+            previous, own = own, self.clouds.own(self.potentials)
+            if not ((own - previous).abs() * self.clouds.weights).sum() > tolerance:
+                break
+        return float((own * self.clouds.weights).sum())
+
+    def _climb(self, start: Floats, temperature: float, self_cost: float | None) -> _Dual:
+        """Raise the dual value until `_finished`, or until rounding stops all progress."""
+        from scipy.optimize import minimize  # slow to import, and training never needs it
+
+        # In these units the dual's curvature is about the same along every coordinate.
+        units = 0.1 * temperature / np.sqrt(self.y_weights + 0.01 / len(start))
+        last: _Dual
+
+        def objective(offsets: Floats) -> tuple[float, Floats]:
+            nonlocal last
+            last = self._evaluate(start + units * offsets, temperature)
+            if self._finished(last, self_cost):
+                raise _Finished
+            return -last.value / temperature, -last.shortfall * units / temperature
+
+        options = {"maxfun": MOST_STEPS, "maxls": 50, "ftol": 0, "gtol": 0}
+        # scipy's BLAS would share its tiny products among threads, at several times the cost.
+        with _thread_pools().limit(limits=1, user_api="blas"), suppress(_Finished):
+            best = minimize(
+                objective, np.zeros_like(start), jac=True, method="L-BFGS-B", options=options
+            )
+            objective(best.x)  # the last point tried need not be the best
+        return last
+
+    def _evaluate(self, potential: Floats, temperature: float) -> _Dual:
+        """One Sinkhorn round from a potential on y."""
+        temperatures = self.potentials.new_full((1,), temperature)
+        self.on_y.copy_(torch.from_numpy(potential))
+        self.pairs.update(self.potentials, temperatures, self.x_to_y, 1.0)
+        self.pairs.update(self.potentials, temperatures, self.y_to_x, 1.0)
+        # The bound only keeps a point of zero weight from giving zero times infinity.
+        log_ratio = np.minimum((potential - _on_host(self.on_y)) / temperature, 700)
+        shortfall = -self.y_weights * np.expm1(log_ratio)
+        value = self.x_weights @ _on_host(self.on_x) + self.y_weights @ potential
+        return _Dual(float(value), shortfall, float(np.abs(shortfall) @ self.reach))
+
+    def _finished(self, dual: _Dual, self_cost: float | None) -> bool:
+        """`self_cost` is None before the last temperature."""
+        if np.abs(dual.shortfall).sum() > MASS_TOLERANCE:
+            return False
+        return self_cost is None or dual.rerouting_cost <= max(
+            VALUE_TOLERANCE * (dual.value - self_cost), ABSOLUTE_TOLERANCE * self.typical_cost
+        )
+
+
+class _Finished(Exception):
+    """Leaves the optimiser, which has no way to take our stopping rule."""
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def _on_host(values: Tensor) -> Floats:
+    return values.cpu().numpy().copy()
