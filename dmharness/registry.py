@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,7 +114,7 @@ class Registry:
                 package, version = classes[0].__module__, "unversioned"
             for plugin in classes:
                 self._refuse_taken_name(plugin)
-        except (Exception, SystemExit) as error:
+        except Exception as error:
             raise PluginError(f"Cannot add {item}: {_cause(error)}") from error
         self._register(classes, package, version)
         return [plugin.name for plugin in classes if issubclass(plugin, Method)]
@@ -153,7 +154,13 @@ def _run_file(path: Path) -> tuple[ModuleType, str]:
     module = ModuleType(f"dmharness_added_{digest}")
     module.__file__ = str(path.resolve())
     sys.modules[module.__name__] = module
-    exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
+    code = compile(source, module.__file__, "exec", dont_inherit=True)
+    try:
+        exec(code, vars(module))
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        line = [frame.lineno for frame in frames if frame.filename == module.__file__][-1]
+        raise PluginError(f"line {line}: {describe_failure(error)}") from error
     # Workers cannot import the module, so its code travels to them inside the pickles.
     cloudpickle.register_pickle_by_value(module)
     return module, digest

@@ -160,6 +160,12 @@ def test_a_faulty_file_is_refused_and_adds_nothing(tmp_path, cause):
     assert list(registry.methods) == ["erm"]
 
 
+def test_a_failing_file_is_reported_with_its_line(tmp_path):
+    (tmp_path / "mine.py").write_text("import json\n\njson.loads('')\n")
+    with pytest.raises(PluginError, match="line 3: JSONDecodeError"):
+        Registry().add(tmp_path / "mine.py")
+
+
 def test_a_missing_file_is_refused(tmp_path):
     with pytest.raises(PluginError, match=r"absent\.py: there is no such file"):
         Registry().add(str(tmp_path / "absent.py"))

@@ -40,7 +40,8 @@ def find_spec(path: Path, say: Callable[[str], None]) -> Path:
         say(f"There is no {path} here; using the installed copy, {shipped[path]}")
         return shipped[path]
     known = {str(file) for file in (*shipped, *path.parent.glob("*.y*ml"))}
-    raise SpecError(f"{path}: there is no such file. {suggest(path, known) if known else ''}")
+    advice = f" {suggest(path, known)}" if known else ""
+    raise SpecError(f"{path}: there is no such file.{advice}")
 
 
 def read_yaml(path: Path) -> tuple[object, Source]:
@@ -61,6 +62,8 @@ def read_yaml(path: Path) -> tuple[object, Source]:
     except ReaderError as error:
         line = content[: error.position].count(b"\n") + 1
         raise SpecError(f"{path}, line {line}: {error.reason}. Save it as UTF-8 text.") from error
+    except (OverflowError, ValueError) as error:  # An escape beyond Unicode, which has no mark.
+        raise SpecError(f"{path}: not valid YAML: {error}.") from error
 
 
 def _describe(error: MarkedYAMLError) -> str:

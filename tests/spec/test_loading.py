@@ -69,6 +69,7 @@ BAD_FILES = {
     VALID + "seeds: *missing": "line 4: not valid YAML: found undefined alias",
     VALID + "---\n" + VALID: "line 4: not valid YAML",
     VALID + "model: {<<: 3}": "line 4: not valid YAML",
+    VALID + r'name: "\U99999999"': ": not valid YAML",
     VALID + "[a]: 1": "line 4, ?: a key must be text",
     VALID + "seeds: !!int many": "line 4, seeds: the text 'many' is not a valid int",
     VALID + "seeds: " + "9" * 5000: "is not a valid int",
