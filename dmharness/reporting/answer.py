@@ -41,7 +41,10 @@ def _sentences(standings: Standings) -> list[str]:
 
 
 def _on_test(standings: Standings, row: Row) -> str:
-    baseline, columns = standings.table.baseline, standings.report.headline()
+    baseline = standings.table.baseline
+    columns = [column for column in standings.report.headline() if row.mean(column.name).count]
+    if not columns:
+        return f"The test metrics of {row.label} are undefined."
     if baseline is None or baseline is row:
         scores = [
             f"{inline(column.title)} {with_margin(row.mean(column.name))}" for column in columns

@@ -21,7 +21,7 @@ class Tier:
     level: int
     column: Column
     shortfall: str = ""
-    """Why rows of this level rank behind, to follow a method's name: "misses the ratio"."""
+    """Why rows of this level rank behind, for a footnote."""
 
 
 class TaskReport:

@@ -120,6 +120,6 @@ def plain(text: Text) -> str:
 def file_stem(name: str) -> str:
     """A name that is safe as a path, even where case is ignored, and unlike any other name's."""
     stem = "-".join(re.findall("[a-z0-9]+", name.lower()))[:80]
-    if stem == name:
+    if stem and stem == name:
         return stem
     return f"{stem}-{hashlib.sha256(name.encode()).hexdigest()[:8]}".lstrip("-")

@@ -42,8 +42,8 @@ class ImageFile:
     @property
     def stamp(self) -> str:
         panels = json.dumps(asdict(self.figure)["panels"], default=float)
-        # Quantiles of t differ in their last digits between SciPy releases.
-        rounded = json.loads(panels, parse_float=lambda text: f"{float(text):.4g}")
+        # Rounding errors are not the same on every machine either.
+        rounded = json.loads(panels, parse_float=lambda text: f"{float(text):z.9f}")
         digest = hashlib.sha256(json.dumps(rounded).encode()).hexdigest()[:32]
         return f"{signature(self.path)} Plotted: {digest}"
 

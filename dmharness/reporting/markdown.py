@@ -46,7 +46,7 @@ def _table(table: doc.Table, base: str) -> str:
     top, rule, *body = tabulate(rows, header, "github", disable_numparse=True).split("\n")
     # The padding depends on whether wcwidth is installed, which must not make a page stale.
     text = re.sub(" +", " ", "\n".join([top, re.sub("[-:]+", "---", rule), *body]))
-    return text.replace(" ± ", "&nbsp;±&nbsp;")
+    return text.replace(" ± ", "\N{NO-BREAK SPACE}±\N{NO-BREAK SPACE}")
 
 
 def _line(text: doc.Text, base: str) -> str:

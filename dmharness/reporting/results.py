@@ -44,7 +44,7 @@ class Row:
 
     def values(self, column: str) -> "pd.Series[float]":
         """A metric by seed; NaN where it is undefined or was not stored."""
-        return self.runs.reindex(columns=[column])[column].astype(float)
+        return _numbers(self.runs, column, records.RESULTS_FILE)
 
     def mean(self, column: str) -> Mean:
         return mean(self.values(column))
@@ -77,18 +77,23 @@ class TableResults:
 
     def column(self, name: str) -> Column:
         """One of the columns that the task shows."""
-        return {column.name: column for column in self.record.columns}[name]
+        for column in self.record.columns:
+            if column.name == name:
+                return column
+        raise _damaged(records.MANIFEST_FILE, f"table {self.record.name} has no column '{name}'")
 
     def trials_with(self, *columns: str, role: Role = "method") -> pd.DataFrame:
         """The trials in which all of these columns are defined."""
         trials = self.trials[self.trials["role"] == role]
-        absent = {column: math.nan for column in columns if column not in trials}
-        return trials.assign(**absent).dropna(subset=list(columns))
+        numbers = {column: _numbers(trials, column, records.TRIALS_FILE) for column in columns}
+        return trials.assign(**numbers).dropna(subset=list(columns))
 
 
 def load(folder: Path) -> tuple[Manifest, list[TableResults]]:
     """Read the manifest and both CSV files. Raises UserError if one is absent or damaged."""
     manifest = _read_manifest(folder / records.MANIFEST_FILE)
+    if bare := [record.name for record in manifest.tables if not record.columns]:
+        raise _damaged(folder / records.MANIFEST_FILE, f"table {bare[0]} has no columns to show")
     runs = _read_csv(folder / records.RESULTS_FILE, records.RESULT_COLUMNS, "seed", manifest)
     trials = _read_csv(folder / records.TRIALS_FILE, records.TRIAL_COLUMNS, "trial", manifest)
     trials = trials[trials["status"] == "ok"].sort_values(["method", "trial"], kind="stable")
@@ -124,10 +129,18 @@ def _status(cell: CellRecord | None, runs: pd.DataFrame, seeds: int) -> tuple[st
         return "skipped", reason or "no reason was stored"
     if runs.empty or "missing" in statuses:
         return "missing", reason or "it has not been run"
-    return ("ok", "") if len(runs) >= seeds else ("incomplete", finished)
+    return ("ok", "") if list(runs.index) == list(range(seeds)) else ("incomplete", finished)
 
 
-def _damaged(path: Path, cause: object) -> UserError:
+def _numbers(frame: pd.DataFrame, column: str, file: str) -> "pd.Series[float]":
+    if column not in frame:
+        return pd.Series(math.nan, index=frame.index)
+    if frame[column].dtype != float:
+        raise _damaged(file, f"column '{column}' holds text where numbers belong")
+    return frame[column]
+
+
+def _damaged(path: Path | str, cause: object) -> UserError:
     return UserError(f"{path} is damaged: {cause}. Restore it, or run its spec again.")
 
 
@@ -181,7 +194,7 @@ def _read_csv(path: Path, required: Sequence[str], key: str, manifest: Manifest)
             frame[name] = frame[name].isin(["True", "true", "1"])
         elif name not in TEXT_COLUMNS:
             try:
-                numbers = np.array([float(text or "nan") for text in frame[name]])
+                numbers = np.array([float(text or "nan") for text in frame[name]], dtype=float)
                 frame[name] = np.where(np.isfinite(numbers), numbers, np.nan)
             except ValueError as error:
                 if name in numeric:

@@ -30,7 +30,8 @@ class Mean:
     count: int
 
     def margin(self, alpha: float = ALPHA) -> float:
-        return float(stdtrit(self.count - 1, 1 - alpha / 2)) * self.error
+        # The quantile's last digits differ between SciPy releases.
+        return round(float(stdtrit(self.count - 1, 1 - alpha / 2)), 5) * self.error
 
     def interval(self, alpha: float = ALPHA) -> tuple[float, float]:
         return self.value - self.margin(alpha), self.value + self.margin(alpha)

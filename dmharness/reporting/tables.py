@@ -45,11 +45,11 @@ def overview(board: Sequence[Standings]) -> Table:
         for standings in board
     ]
     body = [[method, *(_summary(standings, method) for standings in board)] for method in methods]
-    shortfalls = [
-        f"† {standings.title}: {shortfall}."
-        for standings in board
-        for shortfall in _shortfalls(standings)
-    ]
+    titles: dict[str, list[str]] = {}
+    for standings in board:
+        for shortfall in _shortfalls(standings):
+            titles.setdefault(shortfall, []).append(standings.title)
+    shortfalls = [f"† In {listed(where)}: {shortfall}." for shortfall, where in titles.items()]
     reasons = [row.reason for row in rows if row.status == "skipped"]
     return Table(
         "overview",

@@ -1,5 +1,6 @@
 """Constructed results, for testing a report section without training anything."""
 
+import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,6 +77,16 @@ def store(folder: Path, *tables: Constructed, seeds: int = 3, **manifest: Any) -
         )
         frame.reindex(columns=[*dict.fromkeys([*fixed, *frame])]).to_csv(folder / name, index=False)
     return folder
+
+
+def compile_latex(tables: Sequence[str], folder: Path, packages: str = "booktabs") -> None:
+    """Typeset the tables with pdflatex. Raises AssertionError, with its log, if that fails."""
+    lines = [rf"\documentclass{{article}}\usepackage{{{packages}}}\begin{{document}}"]
+    lines += [*(rf"{source}\clearpage" for source in tables), r"\end{document}"]
+    (folder / "main.tex").write_text("\n".join(lines), encoding="utf-8")
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "main.tex"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stdout
 
 
 def _lines(record: Mapping[str, Any], rows: Rows, key: str, count: int) -> list[dict[str, Any]]:

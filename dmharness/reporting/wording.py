@@ -25,6 +25,8 @@ def with_margin(estimate: Mean, sign: str = "") -> str:
     if estimate.count < 2:
         return number(estimate.value, sign)
     size = max(abs(estimate.value), estimate.margin())
+    if 1e-7 < estimate.margin() < 5e-5 and size < 1:
+        size = 10 * estimate.margin()  # or the margin would read as zero
     return f"{number(estimate.value, sign, size)} ± {number(estimate.margin(), like=size)}"
 
 

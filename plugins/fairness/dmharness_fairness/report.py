@@ -29,7 +29,7 @@ class FairnessReport(TaskReport):
     def tier(self, row: Row) -> Tier:
         accuracy, ratio = self.table.column("accuracy"), self.table.column("dp_ratio")
         if row.values("dp_ratio").isna().any():
-            return Tier(2, accuracy, "has no DP ratio in at least one seed")
+            return Tier(2, accuracy, "DP ratio undefined in at least one seed")
         if row.mean("dp_ratio").value < self.required:
             return Tier(1, ratio, f"mean test DP ratio under the required {self.required:g}")
         return Tier(0, accuracy)
@@ -53,7 +53,10 @@ class FairnessReport(TaskReport):
 
     def caveat(self, row: Row) -> str:
         if not meets(self.validation_score(row)):
-            return f"On validation {row.label} misses the required DP ratio of {self.required:g}."
+            return (
+                f"On validation {row.label} does not meet the requirement: a DP ratio of "
+                f"{self.required:g}, and more accuracy than a constant."
+            )
         if self.tier(row).shortfall:
             return (
                 f"It meets the required DP ratio of {self.required:g} on validation "

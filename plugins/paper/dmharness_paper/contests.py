@@ -7,7 +7,7 @@ import pandas as pd
 from dmharness.reporting.results import Row
 from dmharness.reporting.standings import advantage
 from dmharness.reporting.statistics import mean
-from dmharness.reporting.wording import inline
+from dmharness.reporting.wording import inline, listed
 
 from .evidence import Evidence
 from .published import ADAPTATION, CALIBRATION, LATENT, LOGIT, Experiment
@@ -34,8 +34,9 @@ def logit_beats_latent(evidence: Evidence) -> list[Part]:
                 ratio, latent, latent_erm
             )
     overall = mean(pd.DataFrame(gains).mean(axis=1, skipna=False)) if gains else None
+    statistic = f"Accuracy at equal ratio, logit less latent, mean of {listed(list(gains))}"
     return [
-        Part("Accuracy at equal ratio, logit less latent, mean of the methods", overall, POSITIVE),
+        Part(statistic, overall, POSITIVE),
         *(Part(f"The same for {method}", mean(gain), None) for method, gain in gains.items()),
     ]
 

@@ -1,0 +1,36 @@
+import pytest
+from dmharness.plugins.adaptation.dmharness_adaptation.report import AdaptationReport
+
+from dmharness.reporting import results, tables, testing
+from dmharness.reporting.answer import answer
+from dmharness.reporting.document import plain
+from dmharness.reporting.standings import Standings
+
+
+def run(target, score):
+    accuracies = {"target_accuracy": target, "source_accuracy": 0.9}
+    return {**accuracies, "oracle_score": target, "selection_score": score}
+
+
+@pytest.fixture
+def standings(tmp_path):
+    runs = {
+        "erm": run(0.7, 1.0),
+        "a": run(0.8, 1.2),
+        "b": run(0.9, 1.1),
+        ("a", "oracle"): run(0.85, 1.3),
+        ("target-trained", "oracle"): run(0.99, 2.0),
+    }
+    columns = {"target_accuracy": "higher", "source_accuracy": "higher"}
+    table = testing.table("adaptation", columns, runs, test_rows={"z": 900, "a": 100})
+    return Standings(AdaptationReport(results.load(testing.store(tmp_path, table))[1][0]))
+
+
+def test_target_labels_never_recommend_and_their_worth_is_stated(standings):
+    assert standings.recommended.label == "a"
+    assert [row.label for row in standings.ranks] == ["b", "a", "erm"]
+    assert "a would reach 0.8500 (+0.0500 ± 0.0000)" in plain(answer(standings))
+
+
+def test_each_accuracy_has_the_sampling_error_of_its_own_domain(standings):
+    assert "target_accuracy 0.0400 and source_accuracy 0.0100" in tables.results(standings).notes[0]

@@ -1,0 +1,33 @@
+import json
+
+import pytest
+from dmharness.plugins.calibration.dmharness_calibration.report import CalibrationReport
+
+from dmharness.errors import UserError
+from dmharness.reporting import results, testing
+
+
+def figures(folder, curves):
+    runs = {"erm": {"nll": 0.3, "reliability": curves, "reliability_scaled": curves}}
+    testing.store(folder, testing.table("calibration", {"nll": "lower"}, runs), seeds=2)
+    return CalibrationReport(results.load(folder)[1][0]).figures()
+
+
+def test_seeds_are_pooled_by_bin_and_count_without_the_sparse_bins(tmp_path):
+    first = [[5, 0.51, 0.0], [100, 0.70, 0.6], [50, 1.0, 1.0]]
+    second = [[300, 0.72, 0.8], [50, 0.96, 0.9]]
+    (figure,) = figures(tmp_path, [json.dumps(first), json.dumps(second)])
+    diagram, gap = (row[0].series[0] for row in figure.panels)
+    assert diagram.x == pytest.approx([0.715, 0.98])
+    assert diagram.y == pytest.approx([0.75, 0.95])
+    assert gap.y == pytest.approx([0.035, -0.03])
+
+
+def test_no_curves_give_no_figure(tmp_path):
+    assert figures(tmp_path, ["", ""]) == []
+
+
+@pytest.mark.parametrize("curve", ["[[1, 2", "[[1, 2]]", '[[1, "x", 2]]'])
+def test_a_damaged_curve_is_named(tmp_path, curve):
+    with pytest.raises(UserError, match="'reliability' of erm"):
+        figures(tmp_path, [curve, curve])

@@ -1,0 +1,220 @@
+"""Each claim on results that were built to support it, to contradict it and to leave it open."""
+
+import shutil
+
+import numpy as np
+import pytest
+from dmharness.plugins.paper.dmharness_paper import published
+from dmharness.plugins.paper.dmharness_paper.claims import CLAIMS
+from dmharness.plugins.paper.dmharness_paper.evidence import gather
+from dmharness.plugins.paper.dmharness_paper.page import paper_page
+from dmharness.plugins.paper.dmharness_paper.theorem import theorem_table
+from dmharness.plugins.paper.dmharness_paper.verdicts import POSITIVE, Part, verdict
+
+from dmharness.reporting import leaderboard, markdown, results, sections, testing
+from dmharness.reporting.standings import Standings
+from dmharness.reporting.statistics import mean
+
+THREE = ("mmd", "sinkhorn", "adversarial")
+RAMP = np.linspace(0, 1, 40)
+SHUFFLED = RAMP[np.arange(40) * 17 % 40]
+ARCH = 1 - (2 * RAMP - 1) ** 2
+NOISE = np.array([1.0, -1.0, 0.0])
+FAIRNESS = {"accuracy": "higher", "dp_ratio": "higher", "dp_gap": "lower"}
+
+
+def searches(trials, count):
+    """The same trials for each method; with `count`, so few that there is no interval."""
+    return {
+        m: {k: np.broadcast_to(v, 40)[:count] for k, v in trials.items()} for m in THREE if trials
+    }
+
+
+def calibration(runs=None, count=None, **trials):
+    columns = {"nll": "lower", "accuracy": "higher", "ece": "lower", "ece_scaled": "lower"}
+    runs = {m: {"nll": 0.3, "ece_scaled": 0.01} | (runs or {}).get(m, {}) for m in ("erm", *THREE)}
+    return testing.table("calibration", columns, runs, searches(trials, count), dataset="adult")
+
+
+def fairness(site, runs=None, count=None, sensitive="sex", dataset="adult", **trials):
+    """`runs` gives (accuracy, DP ratio) by method."""
+    points = {"erm": (0.87, 0.3), **dict.fromkeys(THREE, (0.84, 0.9)), **(runs or {})}
+    runs = {
+        method: {"accuracy": accuracy, "dp_ratio": ratio, "dp_gap": 0.2 * (1 - ratio)}
+        for method, (accuracy, ratio) in points.items()
+    }
+    options = {"min_dp_ratio": 0.9, "sensitive": sensitive}
+    trials = searches(trials, count)
+    return testing.table(
+        "fairness", FAIRNESS, runs, trials, dataset=dataset, site=site, options=options
+    )
+
+
+def adaptation(runs=None, distances=(), count=None, dataset="mnist-usps", **trials):
+    """`runs` gives target accuracy by method; `distances`, d_JS of the oracle rows, best first."""
+    targets = dict.fromkeys(published.METHODS, 0.7) | (runs or {})
+    runs = {m: {"target_accuracy": t, "source_accuracy": 0.98} for m, t in targets.items()}
+    for index, distance in enumerate(distances):
+        runs[THREE[index], "oracle"] = {
+            "js_distance": distance,
+            "oracle_score": -index,
+            "target_accuracy": 0.8 + index / 10,
+            "source_accuracy": 0.98,
+        }
+    columns = {"target_accuracy": "higher", "source_accuracy": "higher"}
+    facts = {"label_js_distance": 0.1}
+    return testing.table(
+        "adaptation", columns, runs, searches(trials, count), dataset=dataset, facts=facts
+    )
+
+
+def correlated(site, divergence, **more):
+    return fairness(
+        site, sinkhorn=divergence, mmd=divergence, accuracy=RAMP, dp_ratio=-RAMP, **more
+    )
+
+
+def curve(target, source=0.98):
+    trials = {"target_accuracy": target, "oracle_score": target, "source_accuracy": source}
+    return adaptation(sinkhorn=RAMP, mmd=RAMP, **trials)
+
+
+def sites(logit, latent):
+    points = {"logit": logit, "latent": latent}
+    return [fairness(site, dict.fromkeys(THREE, point)) for site, point in points.items()]
+
+
+def everywhere(sinkhorn):
+    return [calibration(), fairness("logit"), adaptation({"sinkhorn": sinkhorn})]
+
+
+SUPPORTED, CONTRADICTED, INCONCLUSIVE = "supported", "contradicted", "inconclusive"
+CASES = [
+    (1, SUPPORTED, calibration(sinkhorn=-RAMP, mmd=SHUFFLED, accuracy=RAMP, ece=RAMP)),
+    (1, CONTRADICTED, calibration(sinkhorn=-RAMP, mmd=SHUFFLED, accuracy=RAMP, ece=-RAMP)),
+    (1, CONTRADICTED, calibration(sinkhorn=-RAMP, mmd=-RAMP, accuracy=RAMP, ece=RAMP)),
+    (1, INCONCLUSIVE, calibration(sinkhorn=SHUFFLED, mmd=SHUFFLED, accuracy=RAMP, ece=RAMP)),
+    (2, SUPPORTED, calibration(accuracy=RAMP, ece=ARCH)),
+    (2, CONTRADICTED, calibration(accuracy=RAMP, ece=-RAMP)),
+    (2, INCONCLUSIVE, calibration(accuracy=RAMP, ece=SHUFFLED)),
+    (3, SUPPORTED, calibration(accuracy=RAMP, ece=ARCH, ece_scaled=SHUFFLED)),
+    (3, CONTRADICTED, calibration(accuracy=RAMP, ece=ARCH, ece_scaled=ARCH)),
+    (3, INCONCLUSIVE, calibration(accuracy=RAMP, ece_scaled=ARCH, count=4)),
+    (4, SUPPORTED, calibration({"sinkhorn": {"ece_scaled": 0.005}, "erm": {"ece_scaled": 0}})),
+    (4, CONTRADICTED, calibration({"mmd": {"ece_scaled": 0.005}})),
+    (4, INCONCLUSIVE, calibration({"sinkhorn": {"ece_scaled": 0.009 + NOISE / 500}})),
+    (5, SUPPORTED, correlated("logit", RAMP)),
+    (5, CONTRADICTED, correlated("logit", -RAMP)),
+    (5, INCONCLUSIVE, correlated("logit", SHUFFLED)),
+    (6, SUPPORTED, correlated("latent", SHUFFLED)),
+    (6, CONTRADICTED, correlated("latent", RAMP)),
+    (6, INCONCLUSIVE, correlated("latent", RAMP, count=2)),
+    # The site with the lower accuracy wins both of these, once the ratios are made equal.
+    (7, SUPPORTED, sites(logit=(0.84, 0.9), latent=(0.85, 0.6))),
+    (7, CONTRADICTED, sites(logit=(0.85, 0.6), latent=(0.84, 0.9))),
+    (7, SUPPORTED, sites(logit=(0.82, 0.9), latent=(0.85, 0.25))),
+    (7, INCONCLUSIVE, sites(logit=(0.841 + NOISE / 100, 0.9), latent=(0.84, 0.9))),
+    (8, SUPPORTED, fairness("logit", {"sinkhorn": (0.845, 0.92), "mmd": (0.86, 0.88)})),
+    (8, CONTRADICTED, fairness("logit", {"sinkhorn": (0.83, 0.95), "mmd": (0.86, 0.91)})),
+    (8, CONTRADICTED, fairness("logit", {"sinkhorn": (0.845, 0.92), "mmd": (0.85, 0.35)})),
+    (8, INCONCLUSIVE, fairness("logit", {"sinkhorn": (0.841 + NOISE / 100, 0.9)})),
+    (9, SUPPORTED, curve(ARCH)),
+    (9, CONTRADICTED, curve(1 - RAMP)),
+    (9, CONTRADICTED, curve(ARCH, source=RAMP)),
+    (9, INCONCLUSIVE, curve(0.5 + 0.01 * (-1) ** np.arange(40))),
+    (10, SUPPORTED, adaptation(distances=[0.11 + NOISE / 1000, 0.5])),
+    (10, CONTRADICTED, adaptation(distances=[0.5, 0.1])),
+    (10, INCONCLUSIVE, adaptation(distances=[0.12 + NOISE / 20])),
+    (10, INCONCLUSIVE, adaptation(distances=[0.0])),
+    (10, "not run", adaptation()),
+    (
+        11,
+        SUPPORTED,
+        adaptation({"sinkhorn": 0.849, "mmd": 0.678, "adversarial": 0.651, "vaub": 0.579}),
+    ),
+    (11, CONTRADICTED, adaptation({"sinkhorn": 0.75})),
+    (11, CONTRADICTED, adaptation({"sinkhorn": 0.9, "mmd": 0.92, "vaub": 0.5})),
+    (11, INCONCLUSIVE, adaptation({"sinkhorn": 0.9 + NOISE / 20})),
+    (12, SUPPORTED, everywhere(sinkhorn=0.698)),
+    (12, CONTRADICTED, everywhere(sinkhorn=0.68)),
+    (12, CONTRADICTED, calibration({"mmd": {"nll": 0.25}})),
+    (12, INCONCLUSIVE, everywhere(sinkhorn=0.7 + NOISE / 20)),
+    (12, INCONCLUSIVE, calibration({"sinkhorn": {"nll": 0.25}})),
+]
+
+
+@pytest.fixture(scope="module")
+def reports():
+    return sections.installed().reports
+
+
+@pytest.fixture
+def board(tmp_path, reports):
+    def board(*tables):
+        stored = results.load(testing.store(tmp_path, *tables))[1]
+        return [Standings(reports[table.record.task](table)) for table in stored]
+
+    return board
+
+
+@pytest.mark.parametrize(("number", "expected", "tables"), CASES)
+def test_verdict(board, number, expected, tables):
+    evidence = gather(board(*(tables if isinstance(tables, list) else [tables])))
+    assert verdict(CLAIMS[number - 1].parts(evidence)) == expected
+
+
+@pytest.mark.parametrize("claim", CLAIMS)
+def test_a_claim_without_its_experiment_is_not_run(claim):
+    assert verdict(claim.parts({})) == "not run"
+
+
+def test_one_of_many_parts_needs_stronger_evidence_to_contradict():
+    against = Part("a", mean([-1.0, -1.2, -0.6]), POSITIVE)  # p = 0.034
+    assert verdict([against]) == CONTRADICTED
+    assert verdict([against, Part("b", mean([1, 1, 1]), POSITIVE)]) == INCONCLUSIVE
+    assert verdict([Part("one seed", mean([-1.0]), POSITIVE)]) == INCONCLUSIVE
+
+
+def test_theorem_gives_a_bound_only_where_its_condition_can_hold(board):
+    table = theorem_table(gather(board(adaptation(distances=[0.04, 0.5]))))
+    assert [row[2:] for row in table.rows] == [
+        ["may hold", "0.0018", "0.2200 ± 0.0000"],
+        ["does not hold", "none", "0.1200 ± 0.0000"],
+    ]
+    assert "never exceed 0.0050" in table.caption
+
+
+@pytest.mark.parametrize("other", [{"dataset": "loans"}, {"sensitive": "race"}])
+def test_no_page_without_one_of_the_papers_experiments(board, other):
+    assert paper_page(board(fairness("logit", **other))) is None
+
+
+def test_the_papers_dataset_is_preferred_and_any_other_is_named(board):
+    digits = adaptation(dataset="mnist-digits")
+    notice = "adaptation ran on mnist-digits, where the paper has mnist-usps"
+    assert notice in markdown.render(paper_page(board(calibration(), digits)).blocks)
+    assert notice not in markdown.render(paper_page(board(digits, adaptation())).blocks)
+
+
+def test_the_whole_page(tmp_path):
+    trials = {"sinkhorn": -RAMP, "mmd": SHUFFLED, "accuracy": RAMP, "ece": ARCH, "ece_scaled": RAMP}
+    tables = [calibration(**trials), fairness("logit"), adaptation(distances=[0.5])]
+    folder = testing.store(tmp_path / "board", *tables)
+    leaderboard.write(folder)
+    page = (folder / "paper.md").read_text(encoding="utf-8").replace("\N{NO-BREAK SPACE}", " ")
+    for text in (
+        "| sinkhorn | paper | 0.8187 ± 0.001124 | 0.9181 ± 0.01749 |",
+        "| sinkhorn | **ours** | 0.8400 ± 0.0000 | 0.9000 ± 0.0000 |",
+        "| vaub | **ours** | not run |",
+        "### Claim 2: supported",
+        "### Claim 6: not run",
+        "### Claim 10: contradicted",
+        "](figures/paper-accuracy-ece.png)",
+    ):
+        assert text in page
+    assert "(paper.md)" in (folder / "README.md").read_text(encoding="utf-8")
+    assert leaderboard.check(folder) == []
+    if not shutil.which("pdflatex"):
+        pytest.skip("compiling the tables needs pdflatex")
+    sources = [path.read_text(encoding="ascii") for path in folder.glob("tables/*.tex")]
+    testing.compile_latex(sources, tmp_path)

@@ -1,0 +1,237 @@
+import json
+import shutil
+import subprocess
+import sys
+from types import ModuleType
+
+import matplotlib
+import pytest
+
+from dmharness import hookimpl
+from dmharness.entry_points import BrokenPlugin, LoadedPlugin
+from dmharness.errors import PluginError, UserError
+from dmharness.records import DatasetRecord, FileRecord
+from dmharness.reporting import sections, testing
+from dmharness.reporting.contract import TaskReport
+from dmharness.reporting.leaderboard import check, recommended, write
+
+RUNS = {
+    "erm": {"accuracy": [0.70, 0.71, 0.72], "selection_score": 0.7, "train_seconds": 1.0},
+    "new": {"accuracy": [0.80, 0.82, 0.81], "selection_score": 0.8, "train_seconds": 2.5},
+}
+OPENING, CLOSING = "<!-- leaderboard: boards/toy -->", "<!-- /leaderboard -->"
+
+
+def store(folder, runs=RUNS, dataset="toy", **manifest):
+    table = testing.table("sorting", {"accuracy": "higher"}, runs, dataset=dataset)
+    return testing.store(folder, table, **manifest)
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def edit(path, old, new):
+    text = path.read_text(encoding="utf-8")
+    assert old in text
+    path.write_text(text.replace(old, new, 1), encoding="utf-8")
+
+
+@pytest.fixture
+def folder(tmp_path, no_drawing):
+    folder = store(tmp_path / "boards" / "toy")
+    write(folder)
+    return folder
+
+
+def test_a_task_without_a_report_section_gets_a_whole_page(tmp_path, no_drawing):
+    copy = FileRecord(path="toy.csv", sha256="ab" * 32, description="a rebuilt copy")
+    dataset = DatasetRecord(credit="Ada (1843)", fingerprint="0", files=[copy])
+    assert write(store(tmp_path, datasets={"toy": dataset})) == [
+        "For sorting on toy, use new. On the test split, going from erm to new takes accuracy "
+        "from 0.7100 to 0.8100 (+0.1000 ± 0.0248)."
+    ]
+    page = (tmp_path / "README.md").read_text(encoding="utf-8").replace("\N{NO-BREAK SPACE}", " ")
+    for text in (
+        "| 1 | **new** | 0.8100 ± 0.0248 | 2.5 |",
+        "500 test rows (a 400 and b 100)",
+        "Selection rule: the best validation score.",
+        "(one standard error, for new): accuracy 0.0175",
+        "toy: Ada (1843). toy.csv (abababab): a rebuilt copy.",
+    ):
+        assert text in page
+    assert not (tmp_path / "paper.md").exists()
+    assert check(tmp_path) == []
+    assert recommended(tmp_path) == {"sorting-toy": "new"}
+
+
+def test_rendering_is_repeatable_whatever_the_matplotlib_settings(tmp_path):
+    write(store(tmp_path / "a"))
+    with matplotlib.rc_context({"savefig.facecolor": "black", "font.size": 20}):
+        write(store(tmp_path / "b"))
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+    assert check(tmp_path / "a") == []
+    image = matplotlib.image.imread(tmp_path / "b/figures/sorting-toy-means.png")
+    assert image[0, 0].tolist() == [1, 1, 1, 1]
+
+
+def test_other_pixels_and_line_endings_are_not_stale(folder):
+    image, page = folder / "figures/sorting-toy-means.png", folder / "README.md"
+    image.write_bytes(b"other pixels" + image.read_bytes())
+    page.write_bytes(page.read_bytes().replace(b"\n", b"\r\n"))
+    assert check(folder) == []
+
+
+def test_changed_results_make_page_table_and_figure_stale_until_rewritten(folder):
+    edit(folder / "results.csv", "0.82", "0.83")
+    before = contents(folder)
+    problems = " ".join(check(folder))
+    assert contents(folder) == before
+    for name in ("README.md", "sorting-toy.tex", "means.png", "means.pdf"):
+        assert f"{name} is stale" in problems
+    write(folder)
+    assert check(folder) == []
+
+
+@pytest.mark.parametrize(
+    "name", ["README.md", "tables/overview.tex", "figures/sorting-toy-means.pdf"]
+)
+def test_a_file_cut_short_or_deleted_is_reported(folder, name):
+    path = folder / name
+    path.write_bytes(path.read_bytes()[:-3])
+    assert check(folder) == [f"{path} is stale"]
+    path.unlink()
+    assert check(folder) == [f"{path} is absent"]
+
+
+@pytest.mark.parametrize(
+    ("run", "problem"),
+    [
+        ({"status": "failed", "reason": "NaN\nloss"}, "failed: 0 of 3 seeds finished; NaN loss"),
+        ({"status": "missing"}, "missing: it has not been run"),
+        ({"accuracy": [0.8, 0.9]}, "incomplete: 2 of 3 seeds finished"),
+        ({"status": "skipped", "reason": "needs a posterior"}, None),
+    ],
+)
+def test_unfinished_cells_are_problems_on_a_fresh_page(folder, run, problem):
+    write(store(folder, RUNS | {"new": run}))
+    assert check(folder) == ([f"sorting-toy/new is {problem}"] if problem else [])
+
+
+def test_a_table_with_no_results_at_all_still_renders(folder):
+    sentences = write(store(folder, {"erm": {"status": "missing"}}))
+    assert "there is no result to recommend from" in sentences[0]
+
+
+def test_only_outdated_generated_files_are_removed(folder):
+    shutil.copy(folder / "tables/sorting-toy.tex", folder / "tables/my-copy.tex")
+    (folder / "notes.md").write_text("mine")
+    store(folder, dataset="other")
+    assert any("sorting-toy.tex is stale" in problem for problem in check(folder))
+    write(folder)
+    names = {path.name for path in contents(folder)}
+    assert {"my-copy.tex", "notes.md", "sorting-other.tex"} <= names
+    assert not any(name.startswith("sorting-toy") for name in names)
+
+
+def test_a_readme_of_the_users_is_kept(folder):
+    (folder / "README.md").write_text("my project")
+    assert "is kept as README.md.~1~" in write(folder)[-1]
+    assert (folder / "README.md.~1~").read_text() == "my project"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_excerpt_in_a_parent_readme(folder, tmp_path, newline):
+    readme = tmp_path / "README.md"
+    other = f"<!-- leaderboard: boards/other -->\nuntouched\n{CLOSING}\n"
+    head, tail = f"# Caf\xe9\n{other}{OPENING}\n", f"{CLOSING}\nThe end"
+    head, tail = (text.replace("\n", newline).encode("latin-1") for text in (head, tail))
+    readme.write_bytes(head + tail)
+    assert check(folder) == [f"{readme} has a stale excerpt of {folder}"]
+    write(folder)
+    text = readme.read_bytes()
+    assert text.startswith(head)
+    assert text.endswith(tail)
+    assert b"| new | **0.8100 (1)** |" in text
+    assert b"](boards/toy/figures/sorting-toy-means.png)" in text
+    assert check(folder) == []
+    readme.write_bytes(text.replace(b"0.8100", b"0.9100"))
+    assert len(check(folder)) == 1
+
+
+def test_an_unclosed_excerpt_does_not_swallow_the_readme(folder, tmp_path):
+    text = f"{OPENING}\nprose\n<!-- leaderboard: boards/other -->\n{CLOSING}\n"
+    (tmp_path / "README.md").write_text(text)
+    with pytest.raises(UserError, match="has no <!-- /leaderboard --> line"):
+        write(folder)
+    assert (tmp_path / "README.md").read_text() == text
+
+
+@pytest.mark.parametrize("action", [write, check])
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("manifest.json", '"format":1', '"format":99,"more":1', "format 99.*Upgrade"),
+        ("manifest.json", '"seeds":3', '"seeds":"many"', "manifest.json is damaged: seeds"),
+        ("manifest.json", "{", "", "manifest.json is damaged"),
+        ("results.csv", "0.82", "high", "column 'accuracy'.*'high'"),
+        ("results.csv", ",0.82,", ",", "row 5 has"),
+        ("results.csv", "new,1,", "new,0,", "two rows for one seed"),
+        ("results.csv", "sorting-toy,", "other,", "table 'other'"),
+        ("results.csv", ",ok,", ",fine,", "status 'fine'"),
+        ("trials.csv", "status", "state", "trials.csv is damaged: it has no column 'status'"),
+    ],
+)
+def test_damaged_files_are_named(tmp_path, action, name, old, new, message):
+    edit(store(tmp_path) / name, old, new)
+    with pytest.raises(UserError, match=message):
+        action(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "results.csv", "trials.csv"])
+def test_empty_binary_and_absent_files_are_named(tmp_path, name):
+    for content in (b"", b"\xff\xfe\x00"):
+        (store(tmp_path) / name).write_bytes(content)
+        with pytest.raises(UserError, match=f"{name} is damaged"):
+            write(tmp_path)
+    (tmp_path / name).unlink()
+    with pytest.raises(UserError, match=f"{name} does not exist"):
+        write(tmp_path)
+
+
+class Cautious(TaskReport):
+    task = "sorting"
+
+    def caveat(self, row):
+        return "Mind the gap."
+
+
+def plugin(name, hook="dmharness_task_reports"):
+    module = ModuleType(name)
+    setattr(module, hook, hookimpl(lambda: [Cautious]))
+    return LoadedPlugin(name, module, name, "1")
+
+
+def test_a_broken_report_plugin_is_named_and_the_others_work(folder, monkeypatch):
+    loaded = [plugin("misspelt", "dmharness_task_report"), plugin("good")]
+    broken = [BrokenPlugin("unloadable", "package", "ImportError: x")]
+    monkeypatch.setattr(sections, "load_entry_points", lambda _: (loaded, list(broken)))
+    answer, *warnings = write(folder)
+    assert answer.endswith("Mind the gap.")
+    assert ["unloadable" in warnings[0], "misspelt" in warnings[1]] == [True, True]
+
+
+def test_two_sections_for_one_task_are_refused(folder, monkeypatch):
+    monkeypatch.setattr(sections, "load_entry_points", lambda _: ([plugin("a"), plugin("b")], []))
+    with pytest.raises(PluginError, match="'sorting' has a report section in both"):
+        write(folder)
+
+
+def test_torch_is_never_imported(tmp_path):
+    script = (
+        "import json, pathlib, sys; from dmharness.reporting import leaderboard, sections;"
+        "leaderboard.write(pathlib.Path(sys.argv[1])); found = sections.installed();"
+        "print(json.dumps(['torch' in sys.modules, sorted(found.reports), found.warnings]))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script, store(tmp_path)])
+    assert json.loads(output) == [False, ["adaptation", "calibration", "fairness"], []]

@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+
+from dmharness.reporting import results, tables, testing
+from dmharness.reporting.answer import answer
+from dmharness.reporting.contract import TaskReport
+from dmharness.reporting.document import plain
+from dmharness.reporting.standings import Standings
+
+SEED_LUCK = np.array([0.0, 0.1, -0.1, 0.05, -0.05])
+JITTER = np.array([0.001, -0.001, 0.002, -0.002, 0.0])
+
+
+@pytest.fixture
+def judge(tmp_path):
+    def judge(runs, better="higher", seeds=5):
+        testing.store(tmp_path, testing.table("toy", {"score": better}, runs), seeds=seeds)
+        return Standings(TaskReport(results.load(tmp_path)[1][0]))
+
+    return judge
+
+
+def run(test, validation=0.0):
+    return {"score": test + SEED_LUCK, "selection_score": validation + SEED_LUCK}
+
+
+def ranks(standings):
+    return {row.method: rank for row, rank in standings.ranks.items()}
+
+
+def test_pairing_separates_what_seed_noise_hides_and_ties_share_a_rank(judge):
+    runs = {"erm": run(0.5), "a": run(0.52 + JITTER), "b": run(0.5201 - JITTER)}
+    assert ranks(judge(runs)) == {"b": 1, "a": 1, "erm": 3}
+    assert ranks(judge(runs, better="lower")) == {"erm": 1, "a": 2, "b": 2}
+
+
+def test_ranks_are_corrected_for_the_number_of_pairs(judge):
+    runs = {"erm": run(0.5), "a": run(0.5022 + JITTER)}  # p = 0.036
+    assert ranks(judge(runs)) == {"a": 1, "erm": 2}
+    assert ranks(judge(runs | {"b": run(0.5011 - 5 * JITTER)})) == {"a": 1, "b": 1, "erm": 1}
+
+
+def test_a_noisy_leader_does_not_tie_two_rows_that_differ(judge):
+    runs = {"noisy": run(0.6 + 200 * JITTER), "a": run(0.59), "erm": run(0.5)}
+    assert ranks(judge(runs)) == {"noisy": 1, "a": 1, "erm": 3}
+
+
+def test_recommendation_follows_validation_and_is_reported_on_test(judge):
+    runs = {"erm": run(0.5), "a": run(0.45, 0.2), "b": run(0.9, 0.1), ("b", "oracle"): run(1, 1)}
+    standings = judge(runs)
+    assert ranks(standings) == {"b": 1, "erm": 2, "a": 3}
+    assert plain(answer(standings)) == (
+        "For toy on toy, use a. On the test split, going from erm to a takes score from 0.5000 "
+        "to 0.4500 (-0.0500 ± 0.0000)."
+    )
+
+
+@pytest.mark.parametrize("gain", [0.0005 + JITTER, -0.1 + JITTER, 0.0])
+def test_without_a_significant_gain_no_method_is_recommended(judge, gain):
+    standings = judge({"erm": run(0.5), "a": run(0.9, gain)})
+    assert standings.recommended.method == "erm"
+    assert "no method beats no matching" in plain(answer(standings))
+
+
+def test_recommendation_is_corrected_for_the_number_of_methods(judge):
+    runs = {"erm": run(0.5), "a": run(0.5, 0.0022 + JITTER)}
+    assert judge(runs).recommended.method == "a"
+    assert judge(runs | {"b": run(0.5, JITTER)}).recommended.method == "erm"
+
+
+def test_a_sure_gain_is_preferred_to_a_larger_doubtful_one(judge):
+    runs = {"erm": run(0.5), "lucky": run(0.5, 0.1 + 200 * JITTER), "sure": run(0.5, 0.05 + JITTER)}
+    assert judge(runs).recommended.method == "sure"
+
+
+def test_one_seed_is_said_to_be_untested(judge):
+    runs = {"erm": {"score": 0.5, "selection_score": 0}, "a": {"score": 0.6, "selection_score": 1}}
+    standings = judge(runs, seeds=1)
+    assert ranks(standings) == {"a": 1, "erm": 2}
+    assert "With one seed, a gain over no matching cannot be tested" in plain(answer(standings))
+    assert "one seed, so no intervals" in tables.results(standings).caption
+
+
+def test_a_partly_failed_row_is_shown_but_neither_ranked_nor_recommended(judge):
+    broken = run(0.9, 0.9) | {"status": ["ok"] * 4 + ["failed"], "reason": [""] * 4 + ["NaN loss"]}
+    standings = judge({"erm": run(0.5), "a": broken})
+    table = tables.results(standings)
+    assert table.rows[1][:2] == ["unranked", "a"]
+    assert table.rows[1][2].endswith("(4 of 5 seeds)")
+    assert "a, failed: 4 of 5 seeds finished; NaN loss." in table.notes
+    assert "no matching method has a result" in plain(answer(standings))
+    assert "Left out as unfinished: a." in plain(answer(standings))
+
+
+def test_without_a_baseline_no_gain_is_claimed(judge):
+    standings = judge({"erm": {"status": "missing"}, "a": run(0.9)})
+    assert "With no baseline, a gain over no matching cannot be tested" in plain(answer(standings))
+
+
+def test_every_cell_without_a_number_has_its_reason(judge):
+    runs = {
+        "erm": run(np.nan),
+        "a": {"status": "skipped", "reason": "needs a posterior"},
+        "b": {"status": "missing"},
+        ("floor", "reference"): {},
+    }
+    table = tables.results(judge(runs))
+    assert [row[2] for row in table.rows] == ["skipped", "missing", "undefined", "n/a"]
+    notes = " ".join(table.notes)
+    for reason in ("score is undefined where", "needs a posterior", "has not been run", "n/a: "):
+        assert reason in notes
