@@ -73,7 +73,11 @@ def _section(standings: Standings) -> list[Block]:
 
 
 def _provenance(manifest: Manifest) -> list[Block]:
-    tuning = f"{counted(manifest.trials, 'tuning trial')}" if manifest.trials else "no tuning"
+    tuning = (
+        f"a budget of {counted(manifest.trials, 'tuning trial')}"
+        if manifest.trials
+        else "no tuning"
+    )
     run: Text = (
         f"Each cell had {tuning} and {counted(manifest.seeds, 'seed')}, on {manifest.device} in "
         f"{manifest.precision}. Every number here derives from ",

@@ -4,8 +4,8 @@ import unicodedata
 
 from dmharness.reporting import document as doc
 
-WRAP_BEYOND = 45
-"""Characters; a column with a longer cell is set as a paragraph."""
+NARROWEST, WIDEST = 18, 45
+"""Between these numbers of characters, a column is as wide as its body. Longer cells wrap."""
 
 SYMBOLS = {
     **{character: "\\" + character for character in "#$%&_{}"},
@@ -31,11 +31,8 @@ ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rv
 
 
 def render(table: doc.Table) -> str:
-    columns = "".join(
-        "p{7cm}" if max(len(doc.plain(cell)) for cell in column) > WRAP_BEYOND else "l"
-        for column in zip(table.header, *table.rows, strict=True)
-    )
-    header, *rows = (" & ".join(map(_text, row)) + r" \\" for row in (table.header, *table.rows))
+    columns = [_column(*cells) for cells in zip(table.header, *table.rows, strict=True)]
+    header, *rows = (" & ".join(row) + r" \\" for row in zip(*columns, strict=True))
     notes = [rf"\par{{\footnotesize\raggedright {_text(note)}\par}}" for note in table.notes]
     lines = [
         "% Needs the booktabs package. With graphicx too, a wide table shrinks to fit.",
@@ -46,7 +43,7 @@ def render(table: doc.Table) -> str:
         rf"\label{{tab:{doc.file_stem(table.name)}}}",
         r"\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{{columns}}}",
+        rf"\begin{{tabular}}{{{'l' * len(columns)}}}",
         *(r"\toprule", header, r"\midrule\relax", *rows, r"\bottomrule"),
         r"\end{tabular}}",
         r"\smallskip",
@@ -54,6 +51,16 @@ def render(table: doc.Table) -> str:
         r"\end{table}",
     ]
     return "\n".join(lines)
+
+
+def _column(heading: doc.Text, *body: doc.Text) -> list[str]:
+    width = min(max([NARROWEST, *(len(doc.plain(cell)) for cell in body)]), WIDEST)
+    return [
+        _text(cell)
+        if len(doc.plain(cell)) <= width
+        else rf"\parbox[t]{{{width / 2:g}em}}{{\raggedright {_text(cell)}\strut}}"
+        for cell in (heading, *body)
+    ]
 
 
 def _text(text: doc.Text) -> str:

@@ -58,7 +58,6 @@ class TableResults:
     record: TableRecord
     rows: list[Row]
     trials: pd.DataFrame
-    """The tuning trials that finished."""
 
     def finished(self, method: str, *roles: Role) -> Row | None:
         """The row of that name if all of its seeds finished; by default, not the oracle's."""
@@ -83,8 +82,8 @@ class TableResults:
         raise _damaged(records.MANIFEST_FILE, f"table {self.record.name} has no column '{name}'")
 
     def trials_with(self, *columns: str, role: Role = "method") -> pd.DataFrame:
-        """The trials in which all of these columns are defined."""
-        trials = self.trials[self.trials["role"] == role]
+        """The finished tuning trials in which all of these columns are defined."""
+        trials = self.trials[(self.trials["role"] == role) & (self.trials["status"] == "ok")]
         numbers = {column: _numbers(trials, column, records.TRIALS_FILE) for column in columns}
         return trials.assign(**numbers).dropna(subset=list(columns))
 
@@ -96,7 +95,7 @@ def load(folder: Path) -> tuple[Manifest, list[TableResults]]:
         raise _damaged(folder / records.MANIFEST_FILE, f"table {bare[0]} has no columns to show")
     runs = _read_csv(folder / records.RESULTS_FILE, records.RESULT_COLUMNS, "seed", manifest)
     trials = _read_csv(folder / records.TRIALS_FILE, records.TRIAL_COLUMNS, "trial", manifest)
-    trials = trials[trials["status"] == "ok"].sort_values(["method", "trial"], kind="stable")
+    trials = trials.sort_values(["method", "trial"], kind="stable")
     return manifest, [
         TableResults(
             manifest,

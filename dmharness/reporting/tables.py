@@ -1,6 +1,7 @@
 """The tables that every task gets."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from dmharness.records import Column
@@ -172,6 +173,9 @@ def _notes(standings: Standings, body: Sequence[Sequence[Text]]) -> list[str]:
     table, rows = standings.table, _ordered(standings)
     notes = [_sampling_error(standings), *(f"† {text}" for text in _shortfalls(standings))]
     notes += [f"{row.label}, {row.status}: {row.reason}" for row in rows if row.status != "ok"]
+    failed = table.trials.loc[table.trials["status"] == "failed", "method"]
+    if counts := [f"{count} of {method}" for method, count in Counter(failed).items()]:
+        notes.append(f"Tuning trials that failed, and are in no figure: {listed(counts)}")
     references = table.record.references
     for row in rows:
         if not row.competes and row.method in references:

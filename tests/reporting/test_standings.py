@@ -109,3 +109,13 @@ def test_every_cell_without_a_number_has_its_reason(judge):
     notes = " ".join(table.notes)
     for reason in ("score is undefined where", "needs a posterior", "has not been run", "n/a: "):
         assert reason in notes
+
+
+def test_failed_trials_are_counted_and_not_plotted(tmp_path):
+    trials = {"a": {"status": ["ok", "failed", "failed"], "score": 0.5, "mmd": [1, 2, 3]}}
+    testing.store(
+        tmp_path, testing.table("toy", {"score": "higher"}, {"a": run(0.5)}, trials), seeds=5
+    )
+    report = TaskReport(results.load(tmp_path)[1][0])
+    assert [series.x for series in report.divergence_figure().panels[0][1].series] == [[1]]
+    assert any("in no figure: 2 of a" in note for note in tables.results(Standings(report)).notes)
