@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
-import cloudpickle  # type: ignore[import-untyped]
+import cloudpickle
 import pluggy
 
 from dmharness import __version__, hookspecs

@@ -63,6 +63,10 @@ class Setup:
     randomness: Randomness
     """The source of initial weights and noise; the global generator would couple replicas."""
 
+    def per_replica(self, values: Sequence[float]) -> Tensor:
+        """An option's values as a tensor [R] on the training device."""
+        return torch.tensor(values, dtype=torch.float32, device=self.randomness.device)
+
 
 class Method(nn.Module, ABC):
     """A way to measure, differentiably, how far apart groups of points are.

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
@@ -57,6 +57,11 @@ class Batch:
     log_density: Tensor | None  # [R, n], where the latent is sampled
     sizes: Sequence[int]  # rows of each group
 
+    @property
+    def probs(self) -> Tensor:
+        # A softmax along a short last axis does not vectorise.
+        return self.logits.mT.softmax(1).mT
+
     def latent_clouds(self) -> list[Cloud]:
         """A cloud for each group, of the latent scaled to a mean squared norm of 1.
 
@@ -89,6 +94,9 @@ class Predictions:
     @property
     def probs(self) -> NDArray[np.float64]:
         return np.asarray(softmax(self.logits, axis=1))
+
+    def with_logits(self, logits: NDArray[np.float64]) -> "Predictions":
+        return replace(self, logits=logits)
 
     def where(self, rows: NDArray[np.bool_]) -> "Predictions":
         return Predictions(
@@ -150,8 +158,9 @@ class Task(ABC):
     def metrics(self, validation: Predictions, test: Predictions) -> Metrics:
         """Test metrics, and any on validation under names that start with `validation_`."""
 
-    def measured(self, test: Predictions) -> Measured:
-        return Measured(test.latent, test.groups, whiten=True)
+    def measured(self, validation: Predictions, test: Predictions) -> dict[str, Measured]:
+        """What the intrinsic measures compare, by the suffix that their columns get."""
+        return {"": Measured(test.latent, test.groups, whiten=True)}
 
     def reference_metrics(self, validation: Predictions, test: Predictions) -> dict[str, Metrics]:
         """Rows that need no training of their own, derived from the model without matching."""

@@ -26,6 +26,8 @@ class Table:
     dataset: type[Dataset]
     model: ModelOptions
     train: Tunable[TrainOptions]
+    location: str = "spec"
+    """Where the spec asks for it, for errors that show only once the data is loaded."""
 
     @property
     def site(self) -> str:

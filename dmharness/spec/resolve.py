@@ -196,6 +196,7 @@ class _Planner:
                 dataset=self._look_up(self.registry.datasets, dataset),
                 model=sections["model"].resolve(stated["model"], task.defaults.get("model")).values,
                 train=sections["train"].resolve(stated["train"], task.defaults.get("train")),
+                location=self.source.locate(path),
             )
 
     def _refuse_repeat(

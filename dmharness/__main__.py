@@ -1,0 +1,5 @@
+"""`python -m dmharness`."""
+
+from dmharness.cli import main
+
+main()

@@ -1,0 +1,44 @@
+"""Training, validation and test rows for one seed."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dmharness.contracts.data import Domain
+from dmharness.contracts.task import Split
+from dmharness.data.encoding import Encoder, fit_encoder
+from dmharness.training.randomness import seed_sequence
+
+Integers = NDArray[np.int64]
+
+
+def validation_mask(strata: Integers, fraction: float, seed: int) -> NDArray[np.bool_]:
+    """Marks that fraction of each stratum. The counts do not depend on the seed."""
+    generator = np.random.default_rng(seed_sequence(seed, "split"))
+    held_out = np.zeros(len(strata), dtype=np.bool_)
+    for stratum in np.unique(strata):
+        rows = generator.permutation(np.flatnonzero(strata == stratum))
+        held_out[rows[: round(fraction * len(rows))]] = True
+    return held_out
+
+
+def encoded_splits(
+    domain: Domain,
+    held_out: NDArray[np.bool_],
+    *,
+    groups: tuple[Integers, Integers] | int = 0,
+    encoder: Encoder | None = None,
+) -> tuple[list[Split], Encoder]:
+    """The training, validation and test splits, and the encoder that made their inputs.
+
+    `groups` holds the group of each training and each test row, or one group for them all.
+    Unless an encoder is given, one is fitted on the rows that are not held out.
+    """
+    train, test = domain.train, domain.test
+    if isinstance(groups, int):
+        groups = np.full_like(train.labels, groups), np.full_like(test.labels, groups)
+    encoder = encoder or fit_encoder(train, ~held_out)
+    splits = [
+        Split(encoder(train.features[rows]), train.labels[rows], groups[0][rows])
+        for rows in (~held_out, held_out)
+    ]
+    return [*splits, Split(encoder(test.features), test.labels, groups[1])], encoder

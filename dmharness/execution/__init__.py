@@ -1,0 +1,1 @@
+"""From cells to stored results: tuning, workers, resuming and progress."""

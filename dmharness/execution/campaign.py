@@ -1,0 +1,107 @@
+"""Everything one cell needs, in order: rounds of trials, the selection, then the final seeds."""
+
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+
+from dmharness.execution.tuning import propose
+from dmharness.execution.work import Outcome, Stack
+from dmharness.records import Role
+from dmharness.spec.cells import Cell, Hyperparameters
+from dmharness.training.loop import Replica
+
+TRIALS_PER_STACK = 8
+SEEDS_PER_STACK = 5
+TUNING_SEED = 1_000_003
+"""All trials share it, so that they differ in their hyperparameters alone. No final run has it,
+so that the luck of the selected trial does not reach the final validation scores."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    hyperparameters: Hyperparameters
+    outcome: Outcome
+
+    def score(self, column: str) -> float:
+        return float(self.outcome.columns.get(column, math.nan))
+
+
+@dataclass
+class Row:
+    """A row of a table: its outcome for each seed."""
+
+    label: str
+    role: Role
+    trial: int | None = None
+    hyperparameters: Hyperparameters = field(default_factory=dict)
+    outcomes: list[Outcome] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Campaign:
+    cell: Cell
+    seeds: int
+    trial_budget: int
+    has_oracle: bool
+    oracle_data: Sequence[str]
+    trials: list[Trial] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def planned_trials(self) -> int:
+        return self.trial_budget if self.cell.search_space else 0
+
+    @property
+    def most_runs(self) -> int:
+        """An upper bound: the oracle needs no runs of its own if it picks the selected trial."""
+        oracle = self.has_oracle and self.planned_trials > 0
+        return self.planned_trials + self.seeds * (1 + oracle + len(self.oracle_data))
+
+    def stages(self) -> Generator[list[Stack], list[list[Outcome]], None]:
+        """Yields stacks that can run side by side, is sent their outcomes, and fills `rows`."""
+        cell = self.cell
+        while remaining := self.planned_trials - len(self.trials):
+            history = [(t.hyperparameters, t.score("selection_score")) for t in self.trials]
+            proposals = propose(cell.search_space, history, min(remaining, TRIALS_PER_STACK))
+            (outcomes,) = yield [Stack(cell, tuple(Replica(TUNING_SEED, p) for p in proposals))]
+            self.trials.extend(map(Trial, proposals, outcomes))
+            if outcomes[0].log:
+                self.rows.append(Row(cell.label, cell.role, outcomes=outcomes[:1] * self.seeds))
+                return
+
+        selected = self._best(cell.role, "selection_score")
+        self.rows.append(selected)
+        if self.trials and selected.trial is None:
+            cause = self.trials[0].outcome.failure or "the selection score is undefined"
+            selected.outcomes = [Outcome(failure=f"every trial failed; {cause}")] * self.seeds
+            return
+
+        work = self._final_stacks(selected, with_references=cell.role == "baseline")
+        if self.has_oracle and self.trials:
+            oracle = self._best("oracle", "oracle_score")
+            self.rows.append(oracle)
+            if oracle.trial == selected.trial:
+                oracle.outcomes = selected.outcomes
+            else:
+                work += self._final_stacks(oracle)
+        for name in self.oracle_data:
+            self.rows.append(Row(name, "oracle"))
+            work += self._final_stacks(self.rows[-1], oracle_data=name)
+        finished = yield [stack for _, stack in work]
+        for (row, _), outcomes in zip(work, finished, strict=True):
+            row.outcomes.extend(outcomes)
+
+    def _best(self, role: Role, column: str) -> Row:
+        scores = {number: trial.score(column) for number, trial in enumerate(self.trials)}
+        defined = [number for number, score in scores.items() if not math.isnan(score)]
+        if not defined:
+            return Row(self.cell.label, role)
+        best = max(defined, key=scores.__getitem__)
+        return Row(self.cell.label, role, best, self.trials[best].hyperparameters)
+
+    def _final_stacks(
+        self, row: Row, *, with_references: bool = False, oracle_data: str = ""
+    ) -> list[tuple[Row, Stack]]:
+        replicas = tuple(Replica(seed, row.hyperparameters) for seed in range(self.seeds))
+        blocks = (replicas[i : i + SEEDS_PER_STACK] for i in range(0, self.seeds, SEEDS_PER_STACK))
+        return [(row, Stack(self.cell, block, with_references, oracle_data)) for block in blocks]

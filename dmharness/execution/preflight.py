@@ -1,0 +1,72 @@
+"""Which cells a run trains, and whether their data allows it."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import numpy as np
+
+from dmharness.contracts.data import Data
+from dmharness.contracts.task import Problem
+from dmharness.data.files import LoadedDataset, MissingData, load_datasets
+from dmharness.errors import DataError, UserError, suggest
+from dmharness.execution.campaign import TUNING_SEED
+from dmharness.spec.cells import Cell, Table
+
+MIN_ROWS_PER_GROUP = 5
+
+
+def _names(cell: Cell) -> tuple[str, ...]:
+    table = cell.table
+    return cell.name, table.name, table.task.name, table.dataset.name, cell.label
+
+
+def chosen_cells(cells: Sequence[Cell], only: Sequence[str]) -> list[Cell]:
+    """Those that a pattern matches, with the baseline of each of their tables."""
+    matched = set() if only else {cell.name for cell in cells}
+    for pattern in only:
+        hits = {c.name for c in cells if any(fnmatchcase(name, pattern) for name in _names(c))}
+        if not hits:
+            short_names = {name for cell in cells for name in _names(cell)[1:]}
+            raise UserError(f"--only '{pattern}' matches no cell. {suggest(pattern, short_names)}")
+        matched |= hits
+    tables = {cell.table.name for cell in cells if cell.name in matched}
+    return [
+        cell
+        for cell in cells
+        if cell.name in matched or (cell.role == "baseline" and cell.table.name in tables)
+    ]
+
+
+def data_for(
+    cells: Sequence[Cell], data_dir: Path | None, say: Callable[[str], None]
+) -> dict[str, LoadedDataset]:
+    try:
+        return load_datasets(dict.fromkeys(cell.table.dataset for cell in cells), data_dir, say)
+    except MissingData as error:
+        rest = (c.table.name for c in cells if c.table.dataset.name not in error.datasets)
+        flags = " ".join(f"--only {shlex.quote(name)}" for name in dict.fromkeys(rest))
+        advice = f"To run the rest, add: {flags}" if flags else "No cell can run without it."
+        raise DataError(f"{error}\n{advice}") from None
+
+
+def checked_problem(table: Table, data: Data) -> Problem:
+    """The table's data as tuning will see it. Raises DataError if it cannot be trained on."""
+    try:
+        problem = table.default_task().prepare(
+            data, TUNING_SEED, table.train.values.validation_fraction
+        )
+        for name in ("train", "validation", "test"):
+            split = getattr(problem, name)
+            if not np.isfinite(split.inputs).all():
+                raise DataError(f"the {name} features hold NaN or infinite values")
+            counts = np.bincount(split.groups, minlength=len(problem.groups))
+            if counts.min() < MIN_ROWS_PER_GROUP:
+                raise DataError(
+                    f"the group '{problem.groups[counts.argmin()]}' has {counts.min()} {name} "
+                    f"rows, and needs at least {MIN_ROWS_PER_GROUP}"
+                )
+    except DataError as error:
+        raise DataError(f"{table.location}: {table.name}: {error}") from None
+    return problem

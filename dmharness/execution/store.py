@@ -1,0 +1,71 @@
+"""Finished stacks on disk, each under a digest of everything that determined it."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+
+from dmharness.execution.provenance import code_digest, library_versions
+from dmharness.execution.work import Outcome, Stack, run_stack
+from dmharness.records import FORMAT_VERSION
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader, or a run that follows a kill, sees the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w", encoding="utf-8", newline="") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+class Store:
+    def __init__(
+        self, folder: Path, fingerprints: Mapping[str, str], device: str, say: Callable[[str], None]
+    ) -> None:
+        """`fingerprints` holds a digest of the rows of each dataset, by name."""
+        self.folder, self._fingerprints, self._say = folder, fingerprints, say
+        self._environment = [FORMAT_VERSION, code_digest(run_stack), library_versions(), device]
+        self.code_digest = cache(code_digest)
+
+    def load(self, stack: Stack) -> list[Outcome] | None:
+        path = self._path(stack)
+        if not path.exists():
+            return None
+        try:
+            stored = json.loads(path.read_bytes())["outcomes"]
+            return [Outcome(**fields) for fields, _ in zip(stored, stack.replicas, strict=True)]
+        except (ValueError, KeyError, TypeError):
+            self._say(f"{path} is damaged, so its runs of {stack.cell.name} are trained again.")
+            return None
+
+    def save(self, stack: Stack, outcomes: list[Outcome]) -> None:
+        """A stack in which nothing succeeded is tried again by the next run."""
+        if log := outcomes[0].log:
+            path = self.folder / f"{stack.cell.table.name}.{stack.cell.label}.log"
+            write_atomically(path, log)
+            self._say(f"{stack.cell.name} failed: {outcomes[0].failure} (see {path})")
+        if not all(outcome.failure for outcome in outcomes):
+            record = {"cell": stack.cell.name, "outcomes": list(map(asdict, outcomes))}
+            write_atomically(self._path(stack), json.dumps(record, default=float))
+
+    def _path(self, stack: Stack) -> Path:
+        cell, table = stack.cell, stack.cell.table
+        identity = [
+            *self._environment,
+            self._fingerprints[table.dataset.name],
+            [self.code_digest(plugin) for plugin in (cell.method, table.task)],
+            table.model.model_dump(mode="json"),
+            [
+                [r.seed, *(o.model_dump(mode="json") for o in cell.settings(r.hyperparameters))]
+                for r in stack.replicas
+            ],
+            stack.with_references,
+            stack.oracle_data,
+        ]
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        return self.folder / f"{digest[:32]}.json"

@@ -1,0 +1,119 @@
+"""Where stacks run: a worker process for each core, or for each GPU."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
+from typing import Any
+
+import loky
+import torch
+from threadpoolctl import threadpool_limits
+
+from dmharness.contracts.data import Data
+from dmharness.errors import UserError, suggest
+from dmharness.execution.work import Outcome, Stack, failed, run_stack
+
+DEVICES = ("auto", "cpu", "cuda")
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+_worker_data: dict[str, Data] = {}
+
+
+def worker_devices(device: str, jobs: int | None) -> list[torch.device]:
+    """The device of each worker."""
+    if device not in DEVICES:
+        raise UserError(f"unknown device '{device}'. {suggest(device, DEVICES)}")
+    if jobs is not None and jobs < 1:
+        raise UserError(f"jobs must be at least 1, not {jobs}.")
+    cards = 0 if device == "cpu" else torch.cuda.device_count()
+    if cards and torch.cuda.is_available():
+        return [torch.device("cuda", worker % cards) for worker in range(jobs or cards)]
+    if device == "cuda":
+        raise UserError("the device is cuda, but torch finds no usable GPU. Use auto or cpu.")
+    return [torch.device("cpu")] * (jobs or loky.cpu_count())
+
+
+def device_name(device: torch.device) -> str:
+    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """More threads would round differently, and results would depend on the number of jobs."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    # Adam's moments for a dead unit decay into denormal numbers, which CPUs handle very slowly.
+    torch.set_flush_denormal(True)
+    try:
+        with threadpool_limits(1):
+            yield
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(threads)
+
+
+def _run(stack: Stack, device: torch.device, data: Data | None = None) -> list[Outcome]:
+    with _one_thread():
+        return run_stack(stack, data or _worker_data[stack.cell.table.dataset.name], device)
+
+
+def _start_worker(data: Mapping[str, Data], parent: int) -> None:
+    def exit_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    _worker_data.update(data)
+    # Ctrl-C reaches the whole process group; the parent alone answers it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+class Workers:
+    """Each worker is a pool of one process, so that a crash takes only its own stack.
+
+    A single worker is this process itself, where a debugger can reach a plugin.
+    """
+
+    def __init__(self, devices: Sequence[torch.device], data: Mapping[str, Data]) -> None:
+        self._devices, self._data = devices, data
+        self._pools: dict[int, Any] = {}
+        self._busy: dict[Future[list[Outcome]], tuple[int, Stack]] = {}
+
+    @property
+    def idle(self) -> list[int]:
+        return sorted(set(range(len(self._devices))) - {slot for slot, _ in self._busy.values()})
+
+    def start(self, stack: Stack) -> None:
+        slot = self.idle[0]
+        future: Future[list[Outcome]]
+        if len(self._devices) == 1:
+            future = Future()
+            data = self._data[stack.cell.table.dataset.name]
+            future.set_result(_run(stack, self._devices[slot], data))
+        else:
+            if slot not in self._pools:
+                self._pools[slot] = loky.ProcessPoolExecutor(
+                    1,
+                    initializer=_start_worker,
+                    initargs=(self._data, os.getpid()),
+                    env=_ONE_THREAD,
+                )
+            future = self._pools[slot].submit(_run, stack, self._devices[slot])
+        self._busy[future] = slot, stack
+
+    def next_finished(self) -> tuple[Stack, list[Outcome]]:
+        future = wait(self._busy, return_when=FIRST_COMPLETED).done.pop()
+        slot, stack = self._busy.pop(future)
+        if (error := future.exception()) is None:
+            return stack, future.result()
+        self._pools.pop(slot).shutdown(kill_workers=True)
+        return stack, failed(stack, error)
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.shutdown(kill_workers=True)

@@ -1,0 +1,66 @@
+"""Batches with a fixed number of rows from each group, in each replica's own order."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dmharness.contracts.task import UNLABELLED, Split
+from dmharness.training.randomness import seed_sequence
+
+
+def _epochs(
+    rows: NDArray[np.int64], size: int, generator: np.random.Generator
+) -> Iterator[NDArray[np.int64]]:
+    # An epoch's last rows are left out rather than joined to the next, where one could repeat.
+    while True:
+        yield from generator.permutation(rows)[: len(rows) // size * size].reshape(-1, size)
+
+
+class Batches:
+    """Holds one split of every seed in a stack on the device."""
+
+    def __init__(
+        self, splits: dict[int, Split], seeds: Sequence[int], batch_size: int, device: torch.device
+    ) -> None:
+        """`seeds` has an entry for each replica, and `splits` one for each distinct seed."""
+        self._seeds, self._device = seeds, device
+        first = splits[seeds[0]]
+        counts = np.bincount(first.groups)
+        self.sizes = [int(min(count, max(2, batch_size // len(counts)))) for count in counts]
+        self.per_epoch = int(max(counts // self.sizes))
+
+        # Groups are drawn equally, so each row stands for its group's share of the population.
+        labelled = np.bincount(first.groups, weights=first.labels != UNLABELLED)
+        weights = np.repeat(labelled / labelled.sum() / self.sizes, self.sizes)
+        self.row_weights = torch.tensor(weights, dtype=torch.float32, device=device)
+
+        self._inputs = torch.from_numpy(np.concatenate([s.inputs for s in splits.values()]))
+        self._labels = torch.from_numpy(np.concatenate([s.labels for s in splits.values()]))
+        self._inputs, self._labels = self._inputs.to(device), self._labels.to(device)
+        self._streams = {
+            seed: [
+                _epochs(
+                    np.flatnonzero(split.groups == group) + position * len(first.labels),
+                    size,
+                    np.random.default_rng(seed_sequence(seed, f"order of group {group}")),
+                )
+                for group, size in enumerate(self.sizes)
+            ]
+            for position, (seed, split) in enumerate(splits.items())
+        }
+
+    def draw(self, count: int) -> Tensor:
+        """Row numbers [count, R, n] of the next batches, sent to the device in one copy."""
+        rows = {
+            seed: np.hstack([[next(stream) for _ in range(count)] for stream in streams])
+            for seed, streams in self._streams.items()
+        }
+        return torch.from_numpy(np.stack([rows[seed] for seed in self._seeds], 1)).to(self._device)
+
+    def gather(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Inputs [R, n, ...] and labels [R, n]."""
+        inputs = self._inputs.index_select(0, rows.flatten())
+        return inputs.unflatten(0, rows.shape), self._labels.take(rows)

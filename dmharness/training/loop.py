@@ -1,0 +1,138 @@
+"""The one training loop, for every method and task."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dmharness.contracts.method import Cloud, Need, NoMatching, Setup
+from dmharness.contracts.task import Batch, Split
+from dmharness.spec.cells import Cell, Hyperparameters
+from dmharness.training.batches import Batches
+from dmharness.training.model import Model
+from dmharness.training.optimiser import StackedAdamW
+from dmharness.training.randomness import Randomness
+from dmharness.training.stopping import EarlyStopping
+
+CHECKS = 15
+VALIDATION_BATCHES = 12
+LEARNING_RATE_WARMUP = 0.05
+
+Conditions = list[list[Cloud]]
+
+
+@dataclass(frozen=True)
+class Replica:
+    seed: int
+    hyperparameters: Hyperparameters
+
+
+def _mean_over(conditions: Conditions, loss: Callable[[Sequence[Cloud]], Tensor]) -> Tensor:
+    return torch.stack([loss(clouds) for clouds in conditions]).mean(0)
+
+
+class Trainer:
+    """Trains the replicas of one cell as a stack. It never sees test rows or withheld labels."""
+
+    def __init__(
+        self,
+        cell: Cell,
+        replicas: Sequence[Replica],
+        train: dict[int, Split],
+        validation: dict[int, Split],
+        classes: int,
+        device: torch.device,
+    ) -> None:
+        """`train` and `validation` hold a split for each distinct seed."""
+        seeds = [replica.seed for replica in replicas]
+        method_options, task_options, train_options = zip(
+            *(cell.settings(replica.hyperparameters) for replica in replicas), strict=True
+        )
+        self.options = cell.table.train.values
+        self.task = cell.table.task(task_options, device)
+        self.matches = cell.method is not NoMatching
+        self.batches = Batches(train, seeds, self.options.batch_size, device)
+        self.validation = Batches(validation, seeds, self.options.batch_size, device)
+        self.validation_rows = self.validation.draw(
+            min(VALIDATION_BATCHES, self.validation.per_epoch)
+        )
+        self.noise = Randomness(seeds, "latent noise", device)
+        self.validation_noise = Randomness(seeds, "validation noise", device)
+
+        input_shape = train[seeds[0]].inputs.shape[1:]
+        sampled = Need.POSTERIOR in cell.method.needs
+        self.model = Model(
+            cell.table.model, input_shape, classes, sampled, Randomness(seeds, "model", device)
+        )
+        _, batch = self._forward(self.validation, self.validation_rows[0], self.validation_noise)
+        clouds = self.task.clouds(batch)[0]
+        setup = Setup(
+            dimension=clouds[0].points.shape[2],
+            groups=len(clouds),
+            features=math.prod(input_shape),
+            randomness=Randomness(seeds, "method", device),
+        )
+        self.method = cell.method(method_options, setup).to(device)
+
+        self.weights = setup.per_replica([options.weight for options in method_options])
+        rates = setup.per_replica([options.learning_rate for options in train_options])
+        decays = setup.per_replica([options.weight_decay for options in train_options])
+        critic = list(self.method.critic.parameters()) if self.method.critic is not None else []
+        shared = [p for p in self.method.parameters() if all(p is not other for other in critic)]
+        self.optimiser = StackedAdamW([*self.model.parameters(), *shared], rates, decays)
+        self.critic_optimiser = StackedAdamW(critic, rates, decays) if critic else None
+
+    def fit(self) -> EarlyStopping:
+        """Train, and leave each replica of `model` at its stopping point."""
+        steps = self.options.steps
+        stopping = EarlyStopping(self.model.parameters(), len(self.weights), self.options.patience)
+        interval = math.ceil(steps / CHECKS)
+        for start in range(0, steps, interval):
+            end = min(start + interval, steps)
+            for step, rows in enumerate(self.batches.draw(end - start), start):
+                self.step(rows, (step + 0.5) / steps)
+            # While the weight still rises, the model is not yet solving the objective that is
+            # tracked, and a critic is too weak for its estimate to mean anything.
+            tracking = self.options.early_stopping and end >= self.options.ramp * steps
+            if (tracking or end == steps) and stopping.observe(self.validation_objective(), end):
+                break
+        stopping.restore()
+        return stopping
+
+    def step(self, rows: Tensor, progress: float) -> None:
+        """One update of every replica. Nothing in it waits for the device."""
+        schedule = min(1.0, progress / LEARNING_RATE_WARMUP) * math.cos(progress * math.pi / 2) ** 2
+        losses, batch = self._forward(self.batches, rows, self.noise)
+        if self.matches:
+            conditions = self.task.clouds(batch)
+            if self.critic_optimiser is not None:
+                detached = [[cloud.detach() for cloud in clouds] for clouds in conditions]
+                self.critic_optimiser.step(_mean_over(detached, self.method.critic_loss), schedule)
+            ramp = progress / max(progress, self.options.ramp)
+            losses = losses + ramp * self.weights * _mean_over(conditions, self.method.penalty)
+        self.optimiser.step(losses, schedule)
+
+    @torch.no_grad()
+    def validation_objective(self) -> Tensor:
+        """Task loss plus weighted divergence [R], on the same batches and noise at every check."""
+        self.validation_noise.rewind()
+        total = torch.zeros_like(self.weights)
+        for rows in self.validation_rows:
+            losses, batch = self._forward(self.validation, rows, self.validation_noise)
+            total += losses
+            if self.matches:
+                total += self.weights * _mean_over(self.task.clouds(batch), self.method.divergence)
+        return total / len(self.validation_rows)
+
+    def _forward(self, batches: Batches, rows: Tensor, noise: Randomness) -> tuple[Tensor, Batch]:
+        """The task loss [R], and what the task needs to form clouds."""
+        inputs, labels = batches.gather(rows)
+        drawn = noise.normal(rows.shape[1], self.model.latent_width) if self.model.sampled else None
+        latent, logits, log_density = self.model(inputs, drawn)
+        # Unlabelled rows have weight 0, so any class will do for them.
+        errors = functional.cross_entropy(logits.mT, labels.clamp(min=0), reduction="none")
+        batch = Batch(inputs, labels, latent, logits, log_density, batches.sizes)
+        return (errors * batches.row_weights).sum(1), batch

@@ -1,0 +1,59 @@
+"""The model that every method of a table shares: an encoder, a latent and a linear head."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dmharness.spec.settings import ModelOptions
+from dmharness.training.layers import Convolutions, Linear, gaussian_log_density, perceptron
+from dmharness.training.randomness import Randomness
+
+# A posterior that starts as wide as the prior drowns the signal for hundreds of steps.
+INITIAL_LOG_DEVIATION = -2.0
+
+
+class Output(NamedTuple):
+    latent: Tensor  # [R, n, latent]
+    logits: Tensor  # [R, n, classes]
+    log_density: Tensor | None  # [R, n]
+
+
+class Model(nn.Module):
+    def __init__(
+        self,
+        options: ModelOptions,
+        input_shape: tuple[int, ...],
+        classes: int,
+        sampled: bool,
+        randomness: Randomness,
+    ) -> None:
+        """With `sampled`, the latent is a draw from a Gaussian posterior."""
+        super().__init__()
+        self.latent_width = options.latent
+        width = math.prod(input_shape)
+        self.stem: nn.Module = nn.Flatten(2)
+        if len(input_shape) == 3 and options.channels:
+            self.stem = Convolutions(input_shape, options.channels, randomness)
+            width = self.stem.outputs
+        widths = [width, *options.hidden]
+        self.trunk = perceptron(widths, randomness, activate_last=True)
+        self.mean = Linear(widths[-1], options.latent, randomness)
+        self.head = Linear(options.latent, classes, randomness)
+        # Drawn last, so that all other weights start the same for every method.
+        self.log_deviation = Linear(widths[-1], options.latent, randomness) if sampled else None
+
+    @property
+    def sampled(self) -> bool:
+        return self.log_deviation is not None
+
+    def forward(self, inputs: Tensor, noise: Tensor | None) -> Output:
+        """`noise` [R, n, latent] is standard normal, and needed only by a sampled latent."""
+        hidden = self.trunk(self.stem(inputs))
+        latent, log_density = self.mean(hidden), None
+        if self.log_deviation is not None and noise is not None:
+            log_deviation = (self.log_deviation(hidden) + INITIAL_LOG_DEVIATION).clamp(-8, 4)
+            latent = torch.addcmul(latent, noise, log_deviation.exp())
+            log_density = gaussian_log_density(noise, log_deviation)
+        return Output(latent, self.head(latent), log_density)

@@ -1,0 +1,1 @@
+"""The adaptation task. `task` trains, and `report` reads stored results without torch."""

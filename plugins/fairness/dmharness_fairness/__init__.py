@@ -1,0 +1,1 @@
+"""The fairness task. `task` trains, and `report` reads stored results without torch."""

@@ -1,0 +1,98 @@
+"""The variational alignment upper bound (Gong, Usman, Zhao and Inouye 2024).
+
+    mean over groups of E[log q(z|x) - log prior(z) - log p_group(x|z) / beta]
+
+with a Gaussian-mixture prior that the groups share and a Gaussian decoder for each. At beta = 1
+the loss minus H(x|group) bounds the JSD of the sampled latents from above. With `noise`, the
+prior is scored on z plus Gaussian noise, which bounds the JSD of the smoothed latents.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+from dmharness import hookimpl
+from dmharness.contracts.method import Cloud, Method, Need, Posterior, Setup
+from dmharness.contracts.options import Search
+from dmharness.training.layers import gaussian_log_density, perceptron
+
+
+class MixturePrior(nn.Module):
+    def __init__(self, components: int, setup: Setup) -> None:
+        super().__init__()
+        self.means = nn.Parameter(0.5 * setup.randomness.normal(components, setup.dimension))
+        self.log_deviations = nn.Parameter(torch.zeros_like(self.means))
+        self.logits = nn.Parameter(torch.zeros_like(self.means[:, :, 0]))
+
+    def forward(self, latent: Tensor) -> Tensor:
+        """The log density [R, n] of points [R, n, d]."""
+        # The square is expanded into products, so that no [R, n, components, d] tensor is formed.
+        inverse = torch.exp(-self.log_deviations)
+        at_origin = gaussian_log_density(self.means * inverse, self.log_deviations)
+        precision = inverse.square()
+        coefficients = torch.cat([self.means * precision, -0.5 * precision], 2)
+        powers = torch.cat([latent, latent.square()], 2)
+        offsets = (at_origin + self.logits.log_softmax(1))[:, :, None]
+        return torch.baddbmm(offsets, coefficients, powers.mT).logsumexp(1)
+
+
+class Decoder(nn.Module):
+    def __init__(self, hidden: Sequence[int], min_deviation: float, setup: Setup) -> None:
+        super().__init__()
+        self.mean = perceptron([setup.dimension, *hidden, setup.features], setup.randomness)
+        self.min_deviation = min_deviation
+        self.log_excess = nn.Parameter(torch.zeros(setup.randomness.replicas, 1, setup.features))
+
+    def forward(self, drawn: Posterior) -> Tensor:
+        """The log density [R, n] of the inputs, given their latents."""
+        deviation = self.min_deviation + 0.5 * self.log_excess.exp()
+        residuals = (drawn.inputs - self.mean(drawn.sample)) / deviation
+        return gaussian_log_density(residuals, deviation.log())
+
+
+class VAUB(Method):
+    """A variational upper bound on the Jensen-Shannon divergence."""
+
+    name = "vaub"
+    needs = frozenset({Need.POSTERIOR})
+
+    class Options(Method.Options):
+        weight: Annotated[float, Field(ge=0), Search(0.003, 3.0)] = 0.1
+        beta: Annotated[float, Field(gt=0), Search(0.3, 100.0)] = 1.0
+        noise: Annotated[float, Field(ge=0)] = 0.0
+        components: PositiveInt = 10
+        hidden: tuple[PositiveInt, ...] = (64,)
+        min_deviation: Annotated[float, Field(gt=0)] = 0.2
+        """Indicators and blank pixels would otherwise drive the likelihood to infinity."""
+
+    def __init__(self, options: Sequence[Options], setup: Setup) -> None:
+        super().__init__(options, setup)
+        shared = options[0]
+        self.beta = setup.per_replica([replica.beta for replica in options])[:, None]
+        self.noise = setup.per_replica([replica.noise for replica in options])[:, None, None]
+        self.noisy = any(replica.noise for replica in options)
+        self.randomness = setup.randomness
+        self.prior = MixturePrior(shared.components, setup)
+        self.decoders = nn.ModuleList(
+            Decoder(shared.hidden, shared.min_deviation, setup) for _ in range(setup.groups)
+        )
+
+    def penalty(self, clouds: Sequence[Cloud]) -> Tensor:
+        losses = []
+        for cloud, decoder in zip(clouds, self.decoders, strict=True):
+            drawn = cloud.posterior
+            assert drawn is not None, "a task that offers a posterior puts it in every cloud"
+            scored = drawn.sample
+            if self.noisy:
+                scored = scored + self.noise * self.randomness.normal(*scored.shape[1:])
+            rate = drawn.log_density - self.prior(scored)
+            losses.append(cloud.mean(rate - decoder(drawn) / self.beta))
+        return torch.stack(losses).mean(0)
+
+
+@hookimpl
+def dmharness_methods() -> list[type[Method]]:
+    return [VAUB]
