@@ -1,6 +1,8 @@
 """Turn a caller's two clouds into one pooled, weighted stack, and hand gradients back to them."""
 
+import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,18 +37,13 @@ class Clouds:
         one = slice(index, index + 1)
         return replace(self, points=self.points[one], weights=self.weights[one])
 
-    def own(self, table: Tensor) -> Tensor:
-        """[R, N]: each point's entry about its own cloud."""
-        return torch.cat([table[:, 0, : self.split], table[:, 1, self.split :]], dim=1)
-
-    def other(self, table: Tensor) -> Tensor:
-        """[R, N]: each point's entry about the other cloud."""
-        return torch.cat([table[:, 1, : self.split], table[:, 0, self.split :]], dim=1)
+    @cached_property
+    def in_x(self) -> Tensor:
+        return torch.arange(self.points.shape[1], device=self.points.device) < self.split
 
     def spread(self, terms: Tensor) -> Tensor:
         """The table that gives each point its cloud's column of `terms` [R, 2, 2]."""
-        in_x = torch.arange(self.points.shape[1], device=terms.device) < self.split
-        return torch.where(in_x, terms[..., :1], terms[..., 1:])
+        return torch.where(self.in_x, terms[..., :1], terms[..., 1:])
 
     def result(self, value: Tensor, by_points: Tensor | None, by_weights: Tensor | None) -> Tensor:
         """`value` [R] in the caller's shape and precision, with the given gradients."""
@@ -99,7 +96,7 @@ def pool(
         points = points.unsqueeze(0)
     precision = torch.float64 if double else points.dtype
     detached = points.detach().to(precision).contiguous()
-    if check and not detached.sum().isfinite():
+    if check and not math.isfinite(detached.sum()):
         for name, cloud in (("x", x), ("y", y)):
             if not cloud.isfinite().all():
                 raise ValueError(f"{name} holds NaN or infinite values")
@@ -131,7 +128,7 @@ def length_scales(name: str, values: TensorLike, like: Tensor, check: bool) -> T
         for index, number in np.ndenumerate(numbers):
             scales[index].fill_(float(number))
     if not valid:
-        raise ValueError(f"{name} must be positive and finite, got {values}")
+        raise ValueError(f"{name} must be positive and finite, got {values!r}")
     return scales
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped, unused-ignore]
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from dmharness.divergences.clouds import Clouds
@@ -95,10 +95,11 @@ class _Problem:
         """(OT(x, x) + OT(y, y)) / 2. Each averaged update at least halves the error."""
         temperatures = self.potentials.new_full((1,), temperature)
         tolerance = SELF_TOLERANCE * min(temperature, self.typical_cost + 1e-9 * temperature)
-        own = self.clouds.own(self.potentials)
+        own = torch.zeros_like(self.clouds.weights)
         for _ in range(MOST_STEPS):
             self.pairs.update(self.potentials, temperatures, self.within, 0.5)
-            previous, own = own, self.clouds.own(self.potentials)
+            against_x, against_y = self.potentials.unbind(1)
+            previous, own = own, torch.where(self.clouds.in_x, against_x, against_y)
             if not ((own - previous).abs() * self.clouds.weights).sum() > tolerance:
                 break
         return float((own * self.clouds.weights).sum())

@@ -41,19 +41,30 @@ def mmd(
     scales = _bandwidths(bandwidths, clouds, check)
     rows = _row_ids(x_rows, y_rows, unbiased, clouds)
 
+    # Tables of the weight, in each cloud, of a point itself and of the points it is paired with.
+    in_x = clouds.weights * clouds.in_x
+    masses = torch.stack([in_x, clouds.weights - in_x], dim=1)
+    if rows is not None:
+        by_row = torch.zeros_like(masses).index_add_(2, rows, masses)
+        partners = by_row.sum(-1, keepdim=True) - by_row.index_select(2, rows)
+    elif unbiased:
+        partners, rows = 1 - masses, torch.arange(masses.shape[2], device=masses.device)
+    else:
+        partners = torch.ones_like(masses)
+
     # Each of the terms xx, xy, yx and yy is a weighted sum of kernels over the weight of its pairs.
-    partners = _partner_weights(clouds, rows)
-    pair_weights = _totals(clouds, partners)
-    if check and not pair_weights.min() > 0:
+    pair_weights = _totals(partners, masses)
+    if check and not float(pair_weights.min()) > 0:
         raise ValueError(
             "the unbiased MMD has no pairs to average: each cloud needs two points of positive "
             "weight, from different rows"
         )
-    factors = (2 * torch.eye(2, device=scales.device) - 1) / pair_weights
+    factors = pair_weights.reciprocal().neg_()
+    factors.diagonal(dim1=1, dim2=2).neg_()
     sums, by_points = pairs_of(clouds).gaussian_sums(
         scales, rows, 2 * factors if clouds.live_points.requires_grad else None
     )
-    totals = _totals(clouds, sums)
+    totals = _totals(sums, masses)
 
     by_weights = None
     if by_points is not None:
@@ -65,30 +76,18 @@ def mmd(
     return clouds.result((factors * totals).sum((1, 2)), by_points, by_weights)
 
 
-def _totals(clouds: Clouds, table: Tensor) -> Tensor:
+def _totals(table: Tensor, masses: Tensor) -> Tensor:
     """[R, 2, 2]: the weighted sum of a table over the points of each cloud."""
-    weighted = table * clouds.weights.unsqueeze(1)
-    return torch.stack([weighted[..., side].sum(-1) for side in clouds.sides], dim=-1)
-
-
-def _partner_weights(clouds: Clouds, rows: Tensor | None) -> Tensor:
-    """The table of the weight, in each cloud, of the points that a point is paired with."""
-    replicas, size = clouds.weights.shape
-    if rows is None:
-        return clouds.weights.new_ones(replicas, 2, size)
-    by_row = clouds.weights.new_zeros(replicas, 2, size)
-    for source, side in enumerate(clouds.sides):
-        by_row[:, source].index_add_(1, rows[side], clouds.weights[:, side])
-    return by_row.sum(-1, keepdim=True) - by_row.index_select(2, rows)
+    # Not a matrix product, which autocast would round to half precision.
+    return (table.unsqueeze(2) * masses.unsqueeze(1)).sum(-1)
 
 
 def _row_ids(
     x_rows: TensorLike | None, y_rows: TensorLike | None, unbiased: bool, clouds: Clouds
 ) -> Tensor | None:
-    """[N] ids in 0..N-1 that are equal for the pairs to drop; None to keep every pair."""
-    size, device = clouds.points.shape[1], clouds.points.device
+    """The ids of the pooled points [N], renumbered to lie in 0..N-1."""
     if x_rows is None and y_rows is None:
-        return torch.arange(size, device=device) if unbiased else None
+        return None
     if x_rows is None or y_rows is None or not unbiased:
         raise ValueError("row ids need x_rows, y_rows and unbiased=True together")
     given = {"x_rows": as_tensor(x_rows), "y_rows": as_tensor(y_rows)}
@@ -98,7 +97,7 @@ def _row_ids(
                 f"{name} must hold {side.stop - side.start} integers, "
                 f"got {ids.dtype} of shape {list(ids.shape)}"
             )
-    rows = torch.cat([ids.to(device, torch.int64) for ids in given.values()])
+    rows = torch.cat([ids.to(clouds.points.device, torch.int64) for ids in given.values()])
     # Ranks serve as dense ids; torch.unique would have to tell the host how many there are.
     return torch.searchsorted(rows.sort().values, rows)
 
@@ -124,4 +123,4 @@ def _median_distance(points: Tensor) -> Tensor:
     # Only direct differences make the distance between equal points exactly zero.
     distances = torch.cdist(sample, sample, compute_mode="donot_use_mm_for_euclid_dist").flatten(1)
     apart = torch.where(distances > 0, distances, torch.nan)
-    return apart.nanmedian(dim=1, keepdim=True).values.nan_to_num(nan=1.0)
+    return torch.nan_to_num(apart.nanmedian(dim=1, keepdim=True).values, nan=1.0)

@@ -18,7 +18,7 @@ class Pairs(Protocol):
     def update(self, potentials: Tensor, temperature: Tensor, active: Tensor, step: float) -> None:
         """Move the table `potentials`, in place, a share `step` of the way to its softmin.
 
-        At temperature t [R], the softmin is -t log Σ_j w_j exp((potentials[side(i), j] - C_ij) / t).
+        At temperature t [R], that is -t log Σ_j w_j exp((potentials[side(i), j] - C_ij) / t).
         An entry stays as it is where `active` [R, 2, 2] is false at [s, side(i)].
         """
 

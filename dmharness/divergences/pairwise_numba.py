@@ -142,7 +142,8 @@ def _compiled(function: Callable[..., Any]) -> Any:
 
 def _inner(function: Callable[..., Any]) -> Any:
     """Compile a function that only compiled code calls, and that is cached with its callers."""
-    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    options: Any = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(function, error_model="numpy", **options)
 
 
 @_compiled
@@ -209,7 +210,7 @@ def _softmin(
                         store(shares, j, share)
             if wants_gradient:
                 _pull(layout, replica, start, stop, gradient)
-    return keeps_costs
+    return bool(keeps_costs)
 
 
 @_compiled

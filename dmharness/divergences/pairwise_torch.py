@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dmharness.divergences.clouds import Clouds
 
-BLOCK_BYTES = 2**27
+BLOCK_BYTES = 2**26
 
 
 class TorchPairs:
@@ -63,11 +63,10 @@ class TorchPairs:
             if rows is not None:
                 shares = shares * (rows[block, None] != rows)
             kernel *= shares
-            slope *= shares
             for source, others in enumerate(self.clouds.sides):
                 table[:, source, block] = kernel[..., others].sum(-1)
                 if factors is not None:
-                    pull = self._pull(slope[..., others], block, others)
+                    pull = self._pull(slope[..., others] * shares[..., others], block, others)
                     gradient[:, block] += factors[:, source, side, None, None] * pull
         return table, None if factors is None else gradient
 

@@ -28,7 +28,7 @@ _EXP_DEGREE = {32: 5, 64: 10}
 _LOG_TERMS = {32: 5, 64: 10}
 
 
-class Lanes(types.Type):  # type: ignore[misc]
+class Lanes(types.Type):
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
         self.count = 8 * LANE_BYTES // dtype.bitwidth
@@ -36,10 +36,10 @@ class Lanes(types.Type):  # type: ignore[misc]
 
 
 @register_model(Lanes)
-class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
+class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, lanes: Lanes) -> None:
         element = manager.lookup(lanes.dtype).get_value_type()
-        super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.count))  # type: ignore[no-untyped-call]
 
 
 class _Emitter:
@@ -91,7 +91,7 @@ class _Emitter:
         return value
 
 
-def _define(function: Any, emit: Callable[..., Any], first_kinds: tuple[type, ...]) -> None:
+def _define(function: Any, emit: Callable[..., Any], first_kinds: Any) -> None:
     """Make `function` callable in compiled code, as the instructions that `emit` writes."""
     parameters = list(inspect.signature(emit).parameters.values())[1:]
 

@@ -49,7 +49,9 @@ def sinkhorn(
     potentials, by_points = pairs.softmin(potentials, blurs**p, clouds.live_points.requires_grad)
     if by_points is not None:
         by_points *= clouds.weights.unsqueeze(-1)
-    by_weights = clouds.other(potentials) - clouds.own(potentials)
+    # A point's potential against the other cloud, less that against its own.
+    by_weights = potentials[:, 1] - potentials[:, 0]
+    by_weights[:, clouds.split :].neg_()
     return clouds.result((by_weights * clouds.weights).sum(1), by_points, by_weights)
 
 

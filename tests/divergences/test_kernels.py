@@ -1,0 +1,55 @@
+"""The compiled kernels: elementary functions, memory and the compilation cache."""
+
+import subprocess
+import sys
+
+import numba
+import numpy as np
+import pytest
+
+from dmharness.divergences import pairwise_numba, simd, sinkhorn
+
+
+@numba.njit
+def exp2_and_log2(exponents, numbers):
+    for row in range(len(exponents)):
+        simd.store(exponents, row, simd.exp2(simd.load(exponents, row)))
+        simd.store(numbers, row, simd.log2(simd.load(numbers, row)))
+
+
+@pytest.mark.parametrize("precision", [np.float32, np.float64])
+def test_exp2_and_log2_are_accurate_to_rounding(precision):
+    lanes, rounding = simd.LANE_BYTES // precision().itemsize, np.finfo(precision).eps
+    exponents = np.linspace(simd.LOWEST_EXPONENT, 0, 4096, dtype=precision).reshape(-1, lanes)
+    numbers = np.geomspace(0.5, 1e6, 4096, dtype=precision).reshape(-1, lanes)
+    exponents[0, 1] = numbers[0, 1] = np.nan
+    expected = np.exp2(exponents), np.log2(numbers)
+    exp2_and_log2(exponents, numbers)
+    np.testing.assert_allclose(exponents, expected[0], rtol=50 * rounding)
+    np.testing.assert_allclose(numbers, expected[1], rtol=4 * rounding, atol=rounding)
+
+
+LARGE_INPUTS = """
+import re, torch
+from dmharness.divergences import mmd, pairwise_numba, sinkhorn
+x, y = torch.zeros(20_000, 2), torch.ones(20_000, 2)
+print(sinkhorn(x[:5001], y[:5000], converge=False).item())
+print(sinkhorn(x, y, blur=2, converge=False).item(), mmd(x, y, 1).item())
+print(sum(pairwise_numba._softmin.stats.cache_hits.values()))
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
+def test_a_new_process_loads_cached_kernels_and_handles_large_inputs_in_bounded_memory():
+    sinkhorn(*np.ones((2, 1, 1), np.float32), converge=False)
+    run = subprocess.run([sys.executable, "-c", LARGE_INPUTS], capture_output=True, check=True)
+    *values, cache_hits, peak_kilobytes = map(float, run.stdout.split())
+    assert values == pytest.approx([1, 1, 2 - 2 / np.e], rel=1e-4)
+    assert cache_hits == 1
+    assert peak_kilobytes < 1e6
+
+
+def test_kernels_compile_when_there_is_nowhere_to_cache_them():
+    # numba finds no cache folder for a function without a file, as on a read-only system.
+    assert pairwise_numba._compiled(eval("lambda number: number + 1"))(1) == 2
