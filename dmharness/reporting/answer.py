@@ -36,8 +36,15 @@ def _sentences(standings: Standings) -> list[str]:
             _on_test(standings, methods[0]),
         ]
     else:
-        opening = [f"use {chosen.label}", _on_test(standings, chosen)]
+        opening = [f"use {chosen.label}", _on_test(standings, chosen), _doubt(standings, chosen)]
     return [*opening, standings.report.caveat(chosen), left_out]
+
+
+def _doubt(standings: Standings, row: Row) -> str:
+    ranks, baseline = standings.ranks, standings.table.baseline
+    if row in ranks and baseline in ranks and ranks[row] >= ranks[baseline]:
+        return f"That does not confirm the gain: {row.label} ranks no higher than {baseline.label}."
+    return ""
 
 
 def _on_test(standings: Standings, row: Row) -> str:

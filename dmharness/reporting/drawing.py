@@ -18,7 +18,7 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 MARKERS = ("o", "s", "^", "D", "v", "P", "<")
 REFERENCE_MARKERS = ("*", "h", "d", ">")
 KINDS: dict[str, dict[str, Any]] = {
-    "points": {"linestyle": "none", "markersize": 4.5, "alpha": 0.8, "markeredgewidth": 0},
+    "points": {"linestyle": "none", "markersize": 5.5, "alpha": 0.8, "markeredgewidth": 0},
     "faint": {"linestyle": "none", "markersize": 3.5, "alpha": 0.3, "markeredgewidth": 0},
     "line": {"linewidth": 1.2, "markersize": 4},
     "mean": {"linestyle": "none", "markersize": 8, "markeredgecolor": "black", "zorder": 4},
@@ -61,14 +61,16 @@ def _canvas(figure: doc.Figure) -> Figure:
     names = max(len(panel.y_names) for row in figure.panels for panel in row)
     height = 0.8 + (0.28 * names if names else 2.6 * rows + 0.6 * (rows == 1))
     canvas = Figure(figsize=(8, height), layout="constrained")
+    alike = all(len({panel.y_label for panel in row}) == 1 for row in figure.panels)
+    grid = canvas.subplots(rows, columns, squeeze=False, sharey="row" if alike else False)
     legend: dict[str, Artist] = {}
-    for row, row_axes in zip(
-        figure.panels, canvas.subplots(rows, columns, squeeze=False), strict=True
-    ):
+    for row, row_axes in zip(figure.panels, grid, strict=True):
         for panel, axes in zip(row, row_axes, strict=True):
             for series in panel.series:
                 legend.setdefault(series.label, _plot(axes, series))
             _decorate(axes, panel)
+            if alike and axes is not row_axes[0]:
+                axes.set_ylabel("")
     legend.pop("", None)
     if legend:
         # Labels are set afterwards, because `legend` drops those that start with an underscore.
@@ -104,11 +106,10 @@ def _decorate(axes: Axes, panel: doc.Panel) -> None:
         axes.set_xscale("symlog", linthresh=panel.x_log_beyond, linscale=0.6)
         axes.autoscale_view()
     else:
-        axes.locator_params(axis="x", nbins=6)
+        axes.locator_params(axis="x", nbins=6, steps=[1, 2, 5, 10])
     if panel.y_names:
         axes.set_yticks(range(len(panel.y_names)), [_short(name) for name in panel.y_names])
         axes.set_ylim(len(panel.y_names) - 0.5, -0.5)
-        axes.label_outer()
 
 
 def _short(label: str) -> str:

@@ -15,7 +15,7 @@ from scipy.special import stdtr, stdtrit
 ALPHA = 0.05
 RESAMPLES = 2000
 FEWEST_TRIALS = 8
-"""With fewer, percentile intervals for a rank correlation are far too narrow."""
+"""With fewer, percentile intervals are far too narrow."""
 
 Floats = NDArray[np.float64]
 Key = TypeVar("Key")
@@ -105,7 +105,7 @@ def contrast(
             (counts[:, rows] * values[rows]).sum(1) / counts[:, rows].sum(1)
             for rows in (first.to_numpy(), second.to_numpy())
         )
-    return _resampled(a - b, len(trials))
+    return _resampled(a - b, min(first.sum(), second.sum()))
 
 
 def _resampled(values: Floats, trials: int) -> Resampled:

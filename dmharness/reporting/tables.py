@@ -108,7 +108,9 @@ def _heading(column: Column) -> str:
 
 def _ordered(standings: Standings) -> list[Row]:
     others = [row for row in standings.table.rows if row not in standings.ranks]
-    return [*standings.ranks, *sorted(others, key=lambda row: ROLES.index(row.role))]
+    references = standings.table.record.references
+    others.sort(key=lambda row: (ROLES.index(row.role), row.method in references))
+    return [*standings.ranks, *others]
 
 
 def _unranked(row: Row) -> str:

@@ -51,7 +51,7 @@ def test_recommendation_follows_validation_and_is_reported_on_test(judge):
     assert ranks(standings) == {"b": 1, "erm": 2, "a": 3}
     assert plain(answer(standings)) == (
         "For toy on toy, use a. On the test split, going from erm to a takes score from 0.5000 "
-        "to 0.4500 (-0.0500 ± 0.0000)."
+        "to 0.4500 (-0.0500 ± 0.0000). That does not confirm the gain: a ranks no higher than erm."
     )
 
 

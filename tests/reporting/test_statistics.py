@@ -69,6 +69,8 @@ def test_contrast_is_a_difference_of_means():
     low, high = estimate.interval()
     assert estimate.value == pytest.approx(3)
     assert 1.5 < low < 3 < high < 4.5
+    few = frame.index.to_series() < 3
+    assert math.isnan(contrast(frame, "y", few, ~few).interval()[0])
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ class AdaptationReport(TaskReport):
         oracle = self.table.finished(row.method, "oracle")
         if oracle is None or not oracle.mean("target_accuracy").count:
             return f"{caveat}."
+        if oracle.values("target_accuracy").equals(row.values("target_accuracy")):
+            return f"{caveat}; tuned on them, {row.label} would do the same."
         gain = advantage(oracle, row, self.table.column("target_accuracy"))
         return (
             f"{caveat}; tuned on them, {row.label} would reach "

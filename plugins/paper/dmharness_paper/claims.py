@@ -62,7 +62,8 @@ CLAIMS = (
     Claim(
         "For fairness, matching logits works better than matching latents.",
         "For each method and seed, the fairer of the two models is moved along the straight line "
-        "towards erm until it has the other's DP ratio. Then their accuracies are compared.",
+        "towards erm until it has the other's DP ratio. Then their accuracies are compared. "
+        "Where the ratios are far apart, a straight line understates the fairer model.",
         (LOGIT, LATENT),
         contests.logit_beats_latent,
     ),
@@ -85,7 +86,7 @@ CLAIMS = (
     Claim(
         "By Theorem 1, target accuracy is highest where the latents are as far apart as the "
         "labels, in Jensen-Shannon distance (d_JS).",
-        "The peak is the oracle row with the best target validation accuracy. The latents' "
+        "The peak is the method and trial with the best target validation accuracy. The latents' "
         "distance is a lower bound, so only a value above the range counts against the claim.",
         (ADAPTATION,),
         theorem.peak_at_label_distance,

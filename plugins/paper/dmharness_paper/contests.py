@@ -23,6 +23,7 @@ def best_calibrator(evidence: Evidence) -> list[Part]:
 
 def logit_beats_latent(evidence: Evidence) -> list[Part]:
     gains: dict[str, pd.Series[float]] = {}
+    context = []
     for method in LOGIT.methods:
         logit, logit_erm, latent, latent_erm = (
             _row(evidence, site, name) for site in (LOGIT, LATENT) for name in (method, "erm")
@@ -33,12 +34,17 @@ def logit_beats_latent(evidence: Evidence) -> list[Part]:
             gains[method] = accuracy_at(ratio, logit, logit_erm) - accuracy_at(
                 ratio, latent, latent_erm
             )
+            context += [
+                Part(f"Accuracy of {method} at equal ratio", mean(gains[method]), None),
+                Part(
+                    f"DP ratio of {method}, logit less latent",
+                    mean(logit.values("dp_ratio") - latent.values("dp_ratio")),
+                    None,
+                ),
+            ]
     overall = mean(pd.DataFrame(gains).mean(axis=1, skipna=False)) if gains else None
     statistic = f"Accuracy at equal ratio, logit less latent, mean of {listed(list(gains))}"
-    return [
-        Part(statistic, overall, POSITIVE),
-        *(Part(f"The same for {method}", mean(gain), None) for method, gain in gains.items()),
-    ]
+    return [Part(statistic, overall, POSITIVE), *context]
 
 
 def accuracy_at(ratio: "pd.Series[float]", row: Row, baseline: Row) -> "pd.Series[float]":

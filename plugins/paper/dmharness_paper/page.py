@@ -31,7 +31,8 @@ INTERVALS = (
     "Comparisons of methods use t intervals over seeds, paired. Correlations and bands use the "
     "tuning trials of the matching methods, on the test split, and a bootstrap that resamples "
     "whole searches before their trials. They describe the models that the tuner visited, which "
-    "share one seed and crowd around its favourite settings."
+    "share one seed and crowd around its favourite settings. A divergence that is seldom above "
+    "its null, the same measure with the groups shuffled, is mostly noise."
 )
 RECIPE = (
     "Our Sinkhorn and MMD columns follow the paper's recipe here (geomloss defaults, biased MMD). "

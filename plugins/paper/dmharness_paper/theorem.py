@@ -59,5 +59,7 @@ def _quantities(evidence: Evidence) -> tuple[list[Row], float]:
     if table is None or "label_js_distance" not in table.record.facts:
         return [], math.nan
     needed = ("js_distance", "source_accuracy", "target_accuracy")
-    rows = [r for r in table.rows if r.status == "ok" and all(r.mean(c).count for c in needed)]
+    # A model trained on the target would be the peak, but it is not adapting.
+    adapting = [row for row in table.rows if row.method not in table.record.references]
+    rows = [r for r in adapting if r.status == "ok" and all(r.mean(c).count for c in needed)]
     return rows, table.record.facts["label_js_distance"]

@@ -5,7 +5,7 @@ import pandas as pd
 from dmharness.reporting import plots
 from dmharness.reporting.document import Figure, Panel
 from dmharness.reporting.statistics import contrast, spearman
-from dmharness.reporting.wording import with_interval
+from dmharness.reporting.wording import counted, number, with_interval
 
 from .evidence import Evidence
 from .published import ADAPTATION, CALIBRATION, LATENT, LOGIT, Experiment
@@ -71,7 +71,7 @@ def intermediate_peak(evidence: Evidence) -> list[Part]:
 
 def trade_off_figure(evidence: Evidence) -> Figure | None:
     panels = []
-    for metric in ("ece", "ece_scaled"):
+    for metric, stage in (("ece", "As trained"), ("ece_scaled", "After temperature scaling")):
         trials = _trials(evidence, CALIBRATION, "accuracy", metric)
         if trials.empty:
             return None
@@ -81,7 +81,7 @@ def trade_off_figure(evidence: Evidence) -> Figure | None:
             for half, own in _halves(trials).items()
         )
         points = plots.trial_points(table, trials, "accuracy", metric)
-        panels.append(Panel("Accuracy", TITLES[metric], points, title))
+        panels.append(Panel("Accuracy", "ECE", points, f"{stage}\n{title}"))
     caption = (
         "ECE against accuracy, before and after temperature scaling. A point is one tuning trial, "
         "on the test split. The halves meet at the median accuracy."
@@ -96,7 +96,11 @@ def _trials(evidence: Evidence, experiment: Experiment, *columns: str) -> pd.Dat
 
 
 def _correlation(trials: pd.DataFrame, x: str, y: str, claimed: Range, among: str = "") -> Part:
-    statistic = f"Spearman of {TITLES[x]} and {TITLES[y]}{among} (n = {len(trials)})"
+    sample = counted(len(trials), "trial")
+    if f"{x}_null" in trials and trials[f"{x}_null"].notna().any():
+        # A divergence that seldom exceeds its null is mostly noise, whatever it correlates with.
+        sample += f", {(trials[x] > trials[f'{x}_null']).sum()} above the null"
+    statistic = f"Spearman of {TITLES[x]} and {TITLES[y]}{among} ({sample})"
     return Part(statistic, spearman(trials, x, y) if len(trials) else None, claimed, decimals=2)
 
 
@@ -117,7 +121,8 @@ def _halves(trials: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 def _by_strength(evidence: Evidence, metric: str, *claimed: Range) -> list[Part]:
     halves = _halves(_trials(evidence, CALIBRATION, "accuracy", metric))
-    return [
-        _correlation(trials, "accuracy", metric, expected, f", {half}")
-        for (half, trials), expected in zip(halves.items(), claimed, strict=True)
-    ]
+    parts = []
+    for (half, trials), expected in zip(halves.items(), claimed, strict=True):
+        span = " to ".join(map(number, trials["accuracy"].agg(["min", "max"])))
+        parts.append(_correlation(trials, "accuracy", metric, expected, f", {half}: {span}"))
+    return parts

@@ -61,10 +61,12 @@ def adaptation(runs=None, distances=(), count=None, dataset="mnist-usps", **tria
             "target_accuracy": 0.8 + index / 10,
             "source_accuracy": 0.98,
         }
+    measures = ("js_distance", "oracle_score", "target_accuracy", "source_accuracy")
+    runs["target-trained", "oracle"] = dict.fromkeys(measures, 0.99)
     columns = {"target_accuracy": "higher", "source_accuracy": "higher"}
-    facts = {"label_js_distance": 0.1}
+    record = {"facts": {"label_js_distance": 0.1}, "references": {"target-trained": "No match"}}
     return testing.table(
-        "adaptation", columns, runs, searches(trials, count), dataset=dataset, facts=facts
+        "adaptation", columns, runs, searches(trials, count), dataset=dataset, **record
     )
 
 
