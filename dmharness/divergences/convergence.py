@@ -29,18 +29,21 @@ MASS_TOLERANCE = 1e-2
 VALUE_TOLERANCE = 5e-3
 # or, when the divergence is next to nothing, within this share of the typical cost.
 ABSOLUTE_TOLERANCE = 1e-6
+# At this share of the transport cost, cooling further would change the value by under 0.1%, while
+# making the dual too sharp to climb.
+NEGLIGIBLE_TEMPERATURE = 1e-5
 SELF_TOLERANCE = 1e-4
 MOST_STEPS = 5000
 
 
-def converged_potentials(clouds: Clouds, p: int, blurs: Tensor) -> Tensor:
-    """The table of potentials, ready for a last softmin at temperature blur^p."""
-    return torch.cat(
-        [
-            _Problem(clouds.replica(replica), p).solve(temperature)
-            for replica, temperature in enumerate((blurs**p).tolist())
-        ]
-    )
+def converged_potentials(clouds: Clouds, p: int, blurs: Tensor) -> tuple[Tensor, Tensor]:
+    """The table of potentials, and the temperatures [R] at which to take their last softmin."""
+    tables, temperatures = [], []
+    for replica, wanted in enumerate((blurs**p).tolist()):
+        problem = _Problem(clouds.replica(replica), p)
+        temperatures.append(problem.solve(wanted))
+        tables.append(problem.potentials)
+    return torch.cat(tables), blurs.new_tensor(temperatures)
 
 
 class _Dual(NamedTuple):
@@ -71,13 +74,12 @@ class _Problem:
             for block in ([[0, 0], [1, 0]], [[0, 1], [0, 0]], [[1, 0], [0, 1]])
         )
 
-    def solve(self, temperature: float) -> Tensor:
-        if not (math.isfinite(self.typical_cost) and 0 < temperature < math.inf):
-            return self.potentials.fill_(math.nan)
+    def solve(self, wanted: float) -> float:
+        """Set the potentials. Returns their temperature, or NaN for input that is not finite."""
+        if not (math.isfinite(self.typical_cost) and 0 < wanted < math.inf):
+            return math.nan
+        temperature = self._cool(wanted)
         self_cost = self._solve_self_transport(temperature)
-        levels = math.ceil(math.log(max(self.typical_cost / temperature, 1), COOLING))
-        for level in range(levels, 0, -1):
-            self._climb(_on_host(self.on_y), temperature * COOLING**level, None)
         # Between clouds that are almost the same, y's potential against itself is the better start.
         starts = _on_host(self.on_y), _on_host(self.potentials[0, 1, self.clouds.split :])
         start = max(starts, key=lambda potential: self._evaluate(potential, temperature).value)
@@ -89,7 +91,17 @@ class _Problem:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return self.potentials
+        return temperature
+
+    def _cool(self, wanted: float) -> float:
+        """Solve roughly at each temperature above `wanted`. Returns the one to solve closely."""
+        levels = math.ceil(math.log(max(self.typical_cost / wanted, 1), COOLING))
+        for level in range(levels, 0, -1):
+            temperature = wanted * math.pow(COOLING, level)
+            dual = self._climb(_on_host(self.on_y), temperature, None)
+            if temperature <= NEGLIGIBLE_TEMPERATURE * dual.value:
+                return temperature
+        return wanted
 
     def _solve_self_transport(self, temperature: float) -> float:
         """(OT(x, x) + OT(y, y)) / 2. Each averaged update at least halves the error."""

@@ -113,7 +113,7 @@ def _bandwidths(given: TensorLike | None, clouds: Clouds, check: bool) -> Tensor
             f"bandwidths must be a number, a non-empty sequence or of shape [{replicas}, B], "
             f"got shape {list(scales.shape)}"
         )
-    return torch.atleast_1d(scales).expand(replicas, -1)
+    return scales.expand(replicas, -1 if scales.dim() else 1)
 
 
 def _median_distance(points: Tensor) -> Tensor:
@@ -123,4 +123,4 @@ def _median_distance(points: Tensor) -> Tensor:
     # Only direct differences make the distance between equal points exactly zero.
     distances = torch.cdist(sample, sample, compute_mode="donot_use_mm_for_euclid_dist").flatten(1)
     apart = torch.where(distances > 0, distances, torch.nan)
-    return torch.nan_to_num(apart.nanmedian(dim=1, keepdim=True).values, nan=1.0)
+    return apart.nanmedian(dim=1, keepdim=True).values.nan_to_num(nan=1.0)

@@ -165,7 +165,6 @@ def _softmin(
     offsets = np.empty((2, size), table.dtype)
     for replica in range(replicas):
         rate = LOG2_E / temperatures[replica]
-        rates = full(table, rate)
         for side in range(2):
             for j in range(size):
                 offsets[side, j] = log_weights[replica, j] + table[replica, side, j] * rate
@@ -182,20 +181,7 @@ def _softmin(
                 first, last = (layout.split, size) if source else (0, layout.split)
                 if not keeps_costs:
                     _fill_costs(layout, replica, panel, costs, first, last)
-                peak = full(table, -np.inf)
-                for j in range(first, last):
-                    peak = at_least(peak, broadcast(offsets, side, j) - load(costs, j) * rates)
-                total = full(table, 0)
-                for run in range(first, last, RUN):
-                    partial = full(table, 0)
-                    for j in range(run, min(run + RUN, last)):
-                        term = simd.exp2(
-                            broadcast(offsets, side, j) - load(costs, j) * rates - peak
-                        )
-                        partial += term
-                        if wants_gradient:
-                            store(shares, j, term)
-                    total += partial
+                peak, total = _exponentials(costs, offsets, side, rate, first, last, shares)
                 store(layout.spare, 0, (peak + simd.log2(total)) / full(table, -rate))
                 entries, softmins = table[replica, source, start:stop], layout.spare[0]
                 for i in range(stop - start):
@@ -275,6 +261,23 @@ def _gaussian_sums(
                     table[replica, source, i] = layout.spare[0, i - start]
             if len(gradient) > 0:
                 _pull(layout, replica, start, stop, gradient)
+
+
+@_inner
+def _exponentials(
+    costs: Array, offsets: Array, side: int, rate: float, first: int, last: int, terms: Array
+) -> tuple[Any, Any]:
+    """Fill terms[j] with 2^(offsets[side, j] - rate costs[j] - peak). Returns peak and the sum."""
+    rates, peak, total = full(costs, rate), full(costs, -np.inf), full(costs, 0)
+    for j in range(first, last):
+        peak = at_least(peak, broadcast(offsets, side, j) - load(costs, j) * rates)
+    for run in range(first, last, RUN):
+        partial = full(costs, 0)
+        for j in range(run, min(run + RUN, last)):
+            term = simd.exp2(broadcast(offsets, side, j) - load(costs, j) * rates - peak)
+            partial += store(terms, j, term)
+        total += partial
+    return peak, total
 
 
 @_inner

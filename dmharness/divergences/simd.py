@@ -3,6 +3,9 @@
 Left to itself, numba calls the scalar exponential and keeps no tile of sums in registers. A `Lanes`
 value is an LLVM vector of LANE_BYTES bytes, which LLVM splits into whatever registers the processor
 has. Indices are neither checked nor wrapped. Every operation passes NaN on.
+
+numba renews a cached kernel only when the kernel's own file changes: after editing this one, touch
+pairwise_numba.py.
 """
 
 import inspect
@@ -14,11 +17,13 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-# Two 512-bit registers: enough independent work to hide latency, with little padding.
-LANE_BYTES = 128
+_FEATURES = getattr(config, "CPU_FEATURES", None) or get_host_cpu_features()
+# Two registers: enough independent work to hide latency, and few enough that no sum spills.
+LANE_BYTES = 128 if "+avx512f" in _FEATURES else 64
 # exp2 stops here, which keeps later products clear of denormal numbers and their slow arithmetic.
 LOWEST_EXPONENT = -80.0
 
@@ -64,16 +69,12 @@ class _Emitter:
         zeros = ir.Constant(ir.VectorType(index, self.lanes.count), None)
         return self.builder.shuffle_vector(first, first, zeros)
 
-    def address(self, array: Any, *indices: Any) -> Any:
-        kind = self.kinds[0]
-        fields = self.context.make_array(kind)(self.context, self.builder, array)
-        padded = [*indices] + [self.context.get_constant(types.intp, 0)] * (
-            kind.ndim - len(indices)
-        )
-        return cgutils.get_item_pointer(self.context, self.builder, kind, fields, padded)
+    def fields(self, array: Any) -> Any:
+        return self.context.make_array(self.kinds[0])(self.context, self.builder, array)
 
     def row(self, array: Any, index: Any) -> Any:
-        return self.builder.bitcast(self.address(array, index), self.floats.as_pointer())
+        vectors = self.builder.bitcast(self.fields(array).data, self.floats.as_pointer())
+        return self.builder.gep(vectors, [index])
 
     def arithmetic(self, instruction: str, left: Any, right: Any) -> Any:
         # "contract" allows fused multiply-add, and none of the other liberties of fast math.
@@ -131,6 +132,7 @@ def load(out: _Emitter, array: Any, row: Any) -> Any:
 
 @_operation
 def store(out: _Emitter, array: Any, row: Any, value: Any) -> Any:
+    """Set `array[row]` to `value`, and return it."""
     out.builder.store(value, out.row(array, row), align=out.bits // 8)
     return value
 
@@ -138,7 +140,9 @@ def store(out: _Emitter, array: Any, row: Any, value: Any) -> Any:
 @_operation
 def broadcast(out: _Emitter, array: Any, row: Any, column: Any) -> Any:
     """`array[row, column]` in every lane."""
-    return out.repeat(out.builder.load(out.address(array, row, column)))
+    fields, indices = out.fields(array), [row, column]
+    address = cgutils.get_item_pointer(out.context, out.builder, out.kinds[0], fields, indices)
+    return out.repeat(out.builder.load(address))
 
 
 @_operation

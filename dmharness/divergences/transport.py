@@ -41,12 +41,15 @@ def sinkhorn(
     pairs = pairs_of(clouds, p, floor=0.0 if converge else 1e-4)
 
     if converge:
-        potentials = converged_potentials(clouds, p, blurs)
+        potentials, temperatures = converged_potentials(clouds, p, blurs)
     else:
         potentials = anneal(pairs, clouds, p, blurs, bounded=not (check or blurs.is_cpu))
+        temperatures = blurs**p
 
     # By the envelope theorem the gradient passes through the last softmin alone.
-    potentials, by_points = pairs.softmin(potentials, blurs**p, clouds.live_points.requires_grad)
+    potentials, by_points = pairs.softmin(
+        potentials, temperatures, clouds.live_points.requires_grad
+    )
     if by_points is not None:
         by_points *= clouds.weights.unsqueeze(-1)
     # A point's potential against the other cloud, less that against its own.

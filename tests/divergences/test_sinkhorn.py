@@ -138,6 +138,14 @@ def test_converged_gradient_is_the_derivative_of_the_value(p, monkeypatch):
     )
 
 
+@pytest.mark.filterwarnings("error")
+def test_converges_when_the_blur_is_nothing_beside_the_distances():
+    random = np.random.default_rng(0)
+    x, y = 1e5 * random.normal(size=(60, 4)), 1e5 * random.normal(size=(47, 4))
+    exact = ot.emd2([], [], cdist(x, y, "sqeuclidean") / 2)
+    assert sinkhorn(x, y) == pytest.approx(exact, rel=1e-3)
+
+
 def test_warns_when_it_runs_out_of_steps(monkeypatch):
     monkeypatch.setattr(convergence, "MOST_STEPS", 2)
     with pytest.warns(RuntimeWarning, match="did not converge"):
