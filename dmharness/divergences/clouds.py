@@ -2,79 +2,91 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from dmharness.divergences.arrays import Array, detached, from_numbers, library, tensor_view, zeros
+from dmharness.divergences.known_gradient import KnownGradient
 
 TensorLike = Tensor | ArrayLike
 
 
-@dataclass(frozen=True)
+class _Trained(NamedTuple):
+    """A caller's tensor that wants a gradient."""
+
+    tensor: Tensor
+    side: slice
+    total: Array = None  # for weights: what normalising divided them by
+
+
+@dataclass
 class Clouds:
     """Two clouds side by side: R replicas of N = n + m points, those of x first.
 
-    A table is a tensor [R, 2, N] that holds, for each point, one number about x and one about y.
+    A table is an array [R, 2, N] that holds, for each point, one number about x and one about y.
     """
 
-    points: Tensor  # [R, N, d], detached
-    weights: Tensor  # [R, N], detached; each cloud's sum to 1
-    split: int  # n
-    stacked: bool  # whether the caller gave a replica axis
-    live_points: Tensor  # the same points and weights, in the caller's autograd graph
-    live_weights: Tensor
+    xp: Any  # the library of the arrays
+    points: Array  # [R, N, d]
+    weights: Array  # [R, N]; each cloud's sum to 1
+    sides: tuple[slice, slice]  # where x and y lie among the N
+    precision: torch.dtype  # of the arrays
+    device: torch.device
+    result_shape: tuple[int, ...]
+    result_precision: torch.dtype
+    trained_points: list[_Trained]
+    trained_weights: list[_Trained]
 
     @property
-    def sides(self) -> tuple[slice, slice]:
-        return slice(0, self.split), slice(self.split, self.points.shape[1])
+    def split(self) -> int:
+        return int(self.sides[0].stop)
 
     def replica(self, index: int) -> "Clouds":
-        """One replica's detached points and weights, as a stack of one."""
+        """One replica's points and weights, as a stack of one."""
         one = slice(index, index + 1)
         return replace(self, points=self.points[one], weights=self.weights[one])
 
-    @cached_property
-    def in_x(self) -> Tensor:
-        return torch.arange(self.points.shape[1], device=self.points.device) < self.split
-
-    def spread(self, terms: Tensor) -> Tensor:
+    def spread(self, terms: Array) -> Array:
         """The table that gives each point its cloud's column of `terms` [R, 2, 2]."""
-        return torch.where(self.in_x, terms[..., :1], terms[..., 1:])
+        table = zeros(terms, len(terms), 2, self.points.shape[1])
+        for column, side in enumerate(self.sides):
+            table[..., side] = terms[..., column, None]
+        return table
 
-    def result(self, value: Tensor, by_points: Tensor | None, by_weights: Tensor | None) -> Tensor:
-        """`value` [R] in the caller's shape and precision, with the given gradients."""
-        value = value.to(self.live_points.dtype)
-        if self.live_points.requires_grad or self.live_weights.requires_grad:
-            value = _KnownGradient.apply(
-                value, self.live_points, self.live_weights, by_points, by_weights
-            )
-        return value if self.stacked else value.squeeze(0)
+    def result(self, value: Array, by_points: Array, by_weights: Array) -> Tensor:
+        """`value` [R] in the caller's shape and precision, with the given gradients.
 
+        They are in the pooled points and weights, and may be None where nothing is trained.
+        """
+        inputs, gradients = [], []
+        for tensor, side, _ in self.trained_points:
+            inputs.append(tensor)
+            gradients.append(by_points[:, side].reshape(tensor.shape))
+        for tensor, side, total in self.trained_weights:
+            # Normalising takes from every weight what it gives to one.
+            mean = (by_weights[:, side] * self.weights[:, side]).sum(1)[:, None]
+            inputs.append(tensor)
+            gradients.append(((by_weights[:, side] - mean) / total).reshape(tensor.shape))
+        value = value.reshape(self.result_shape)
+        result = KnownGradient.apply(value, gradients, *inputs) if inputs else tensor_view(value)
+        return (
+            result.to(self.result_precision) if self.precision != self.result_precision else result
+        )
 
-class _KnownGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        value: Tensor,
-        points: Tensor,
-        weights: Tensor,
-        by_points: Tensor | None,
-        by_weights: Tensor | None,
-    ) -> Tensor:
-        ctx.save_for_backward(by_points, by_weights)
-        return value.clone()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        by_points, by_weights = ctx.saved_tensors
-        for_points = by_points * upstream.view(-1, 1, 1) if ctx.needs_input_grad[1] else None
-        for_weights = by_weights * upstream.view(-1, 1) if ctx.needs_input_grad[2] else None
-        return None, for_points, for_weights, None, None
+    def length_scales(self, name: str, values: TensorLike, check: bool) -> Array:
+        """A blur or bandwidths as an array like the points."""
+        if isinstance(values, Tensor):
+            numbers = scales = detached(values.to(self.device), self.precision)
+        else:
+            numbers = np.asarray(values, dtype=float)
+            scales = from_numbers(self.points, numbers)
+        if check and not _positive_and_finite(numbers):
+            raise ValueError(f"{name} must be positive and finite, got {values!r}")
+        return scales
 
 
 def pool(
@@ -88,26 +100,36 @@ def pool(
 ) -> Clouds:
     """Pool two clouds. Shapes are always checked; values only with `check`, which reads them."""
     x, y = as_tensor(x), as_tensor(y)
-    _check_shapes(x, y)
-    points = torch.cat([x, y], dim=-2)
-    if points.dtype not in (torch.float32, torch.float64):
-        points = points.float() if points.is_floating_point() else points.double()
-    if x.dim() == 2:
-        points = points.unsqueeze(0)
-    precision = torch.float64 if double else points.dtype
-    detached = points.detach().to(precision).contiguous()
-    if check and not math.isfinite(detached.sum()):
-        for name, cloud in (("x", x), ("y", y)):
-            if not cloud.isfinite().all():
-                raise ValueError(f"{name} holds NaN or infinite values")
-    weights = torch.cat(
+    _check_shapes(x.shape, y.shape)
+    result_precision = _result_precision(x.dtype, y.dtype)
+    precision = torch.float64 if double else result_precision
+    halves = detached(x, precision), detached(y, precision)
+    xp, (*stack, split, dimension) = library(halves[0]), x.shape
+    size = split + y.shape[-2]
+    points = xp.concatenate(halves, axis=-2).reshape(-1, size, dimension)
+    if check and not xp.isfinite(points).all():
+        raise ValueError(f"{'y' if x.isfinite().all() else 'x'} holds NaN or infinite values")
+
+    sides = slice(0, split), slice(split, size)
+    clouds = Clouds(
+        xp,
+        points,
+        zeros(points, len(points), size),
+        sides,
+        precision,
+        x.device,
+        tuple(stack),
+        result_precision,
         [
-            _normalised("x_weights", x_weights, x.shape[-2], detached, check),
-            _normalised("y_weights", y_weights, y.shape[-2], detached, check),
+            _Trained(cloud, side)
+            for cloud, side in zip((x, y), sides, strict=True)
+            if _trains(cloud)
         ],
-        dim=1,
+        [],
     )
-    return Clouds(detached, weights.detach(), x.shape[-2], x.dim() == 3, points, weights)
+    _set_weights(clouds, "x_weights", x_weights, sides[0], check)
+    _set_weights(clouds, "y_weights", y_weights, sides[1], check)
+    return clouds
 
 
 def as_tensor(values: TensorLike) -> Tensor:
@@ -115,52 +137,55 @@ def as_tensor(values: TensorLike) -> Tensor:
     return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
 
 
-def length_scales(name: str, values: TensorLike, like: Tensor, check: bool) -> Tensor:
-    """A blur or bandwidths as a detached tensor with the precision and device of `like`."""
-    if isinstance(values, Tensor):
-        scales = values.detach().to(like)
-        valid = not check or bool(((scales > 0) & scales.isfinite()).all())
-    else:
-        numbers = np.asarray(values, dtype=float)
-        valid = not check or all(0 < number < np.inf for number in numbers.flat)
-        # Filled in place, because building a tensor from numbers copies them from the host.
-        scales = like.new_empty(numbers.shape)
-        for index, number in np.ndenumerate(numbers):
-            scales[index].fill_(float(number))
-    if not valid:
-        raise ValueError(f"{name} must be positive and finite, got {values!r}")
-    return scales
+def _check_shapes(x: torch.Size, y: torch.Size) -> None:
+    for name, shape in (("x", x), ("y", y)):
+        if 0 in shape:
+            raise ValueError(f"{name} is empty: its shape is {list(shape)}")
+        if len(shape) not in (2, 3):
+            raise ValueError(f"{name} must have shape [n, d] or [R, n, d], got {list(shape)}")
+    if x[-1] != y[-1]:
+        raise ValueError(f"x and y differ in dimension: {x[-1]} and {y[-1]}")
+    if x[:-2] != y[:-2]:
+        raise ValueError(f"x and y differ in replicas: shapes {list(x)} and {list(y)}")
 
 
-def _check_shapes(x: Tensor, y: Tensor) -> None:
-    for name, cloud in (("x", x), ("y", y)):
-        if cloud.numel() == 0:
-            raise ValueError(f"{name} is empty: its shape is {list(cloud.shape)}")
-        if cloud.dim() not in (2, 3):
-            raise ValueError(f"{name} must have shape [n, d] or [R, n, d], got {list(cloud.shape)}")
-    if x.shape[-1] != y.shape[-1]:
-        raise ValueError(f"x and y differ in dimension: {x.shape[-1]} and {y.shape[-1]}")
-    if x.shape[:-2] != y.shape[:-2]:
-        raise ValueError(f"x and y differ in replicas: shapes {list(x.shape)} and {list(y.shape)}")
+def _result_precision(x: torch.dtype, y: torch.dtype) -> torch.dtype:
+    common = x if x == y else torch.promote_types(x, y)
+    return torch.float32 if common.is_floating_point and common != torch.float64 else torch.float64
 
 
-def _normalised(
-    name: str, given: TensorLike | None, size: int, points: Tensor, check: bool
-) -> Tensor:
-    replicas = points.shape[0]
+def _set_weights(
+    clouds: Clouds, name: str, given: TensorLike | None, side: slice, check: bool
+) -> None:
+    normalised = clouds.weights[:, side]
+    replicas, size = normalised.shape
     if given is None:
-        return points.new_full((replicas, size), 1 / size)
-    weights = as_tensor(given).to(points)
-    if weights.shape not in ((size,), (replicas, size)):
+        normalised += 1 / size
+        return
+    tensor = as_tensor(given)
+    if tensor.shape not in ((size,), (replicas, size)):
         raise ValueError(
-            f"{name} must have shape [{size}] or [{replicas}, {size}], got {list(weights.shape)}"
+            f"{name} must have shape [{size}] or [{replicas}, {size}], got {list(tensor.shape)}"
         )
-    total = weights.sum(-1, keepdim=True)
-    if check:
-        if not total.isfinite().all():
+    if tensor.device != clouds.device:
+        tensor = tensor.to(clouds.device)
+    weights = detached(tensor, clouds.precision)
+    total = weights.sum(-1, keepdims=True)
+    if check and not (_positive_and_finite(total) and weights.min() >= 0):
+        if not clouds.xp.isfinite(total).all():
             raise ValueError(f"{name} holds NaN or infinite values")
-        if weights.min() < 0:
-            raise ValueError(f"{name} holds negative values")
-        if total.min() == 0:
-            raise ValueError(f"{name} are all zero")
-    return (weights / total).expand(replicas, size)
+        raise ValueError(
+            f"{name} {'holds negative values' if weights.min() < 0 else 'are all zero'}"
+        )
+    normalised[:] = weights / total
+    if _trains(tensor):
+        tensor = tensor if replicas == 1 or tensor.dim() == 2 else tensor.expand(replicas, size)
+        clouds.trained_weights.append(_Trained(tensor, side, total))
+
+
+def _trains(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _positive_and_finite(few: Array) -> bool:
+    return all(0 < number < math.inf for number in few.ravel().tolist())

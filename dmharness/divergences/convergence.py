@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
-from torch import Tensor
 
+from dmharness.divergences.arrays import Array, from_numbers, tensor_view, zeros
 from dmharness.divergences.clouds import Clouds
 from dmharness.divergences.pairwise import pairs_of
 
@@ -36,14 +36,14 @@ SELF_TOLERANCE = 1e-4
 MOST_STEPS = 5000
 
 
-def converged_potentials(clouds: Clouds, p: int, blurs: Tensor) -> tuple[Tensor, Tensor]:
+def converged_potentials(clouds: Clouds, p: int, blurs: Array) -> tuple[Array, Array]:
     """The table of potentials, and the temperatures [R] at which to take their last softmin."""
     tables, temperatures = [], []
     for replica, wanted in enumerate((blurs**p).tolist()):
         problem = _Problem(clouds.replica(replica), p)
         temperatures.append(problem.solve(wanted))
         tables.append(problem.potentials)
-    return torch.cat(tables), blurs.new_tensor(temperatures)
+    return clouds.xp.concatenate(tables), from_numbers(blurs, np.array(temperatures))
 
 
 class _Dual(NamedTuple):
@@ -59,19 +59,19 @@ class _Problem:
         self.pairs = pairs_of(clouds, p)
         self.clouds = clouds
         points, weights = clouds.points[0], clouds.weights[0]
-        self.potentials = points.new_zeros(1, 2, len(points))
+        self.potentials = zeros(points, 1, 2, len(points))
         x, y = clouds.sides
         self.on_x, self.on_y = self.potentials[0, 1, x], self.potentials[0, 0, y]
         self.x_weights, self.y_weights = _on_host(weights[x]), _on_host(weights[y])
 
-        to_centre = (points - weights @ points / 2).norm(dim=1) ** p / p
+        to_centre = ((points - weights @ points / 2) ** 2).sum(1) ** (p / 2) / p
         self.typical_cost = float(weights @ to_centre) / 2
         # About what it costs to move a unit of mass to or from each point of y.
         self.reach = _on_host(to_centre[y]) + self.typical_cost
 
         self.x_to_y, self.y_to_x, self.within = (
-            torch.tensor([block], dtype=torch.bool, device=points.device)
-            for block in ([[0, 0], [1, 0]], [[0, 1], [0, 0]], [[1, 0], [0, 1]])
+            from_numbers(points, np.array([moves]))
+            for moves in ([[0, 0], [1, 0]], [[0, 1], [0, 0]], [[0.5, 0], [0, 0.5]])
         )
 
     def solve(self, wanted: float) -> float:
@@ -105,14 +105,15 @@ class _Problem:
 
     def _solve_self_transport(self, temperature: float) -> float:
         """(OT(x, x) + OT(y, y)) / 2. Each averaged update at least halves the error."""
-        temperatures = self.potentials.new_full((1,), temperature)
+        temperatures = zeros(self.potentials, 1) + temperature
         tolerance = SELF_TOLERANCE * min(temperature, self.typical_cost + 1e-9 * temperature)
-        own = torch.zeros_like(self.clouds.weights)
+        own = self.clouds.xp.zeros_like(self.clouds.weights)
+        x, y = self.clouds.sides
         for _ in range(MOST_STEPS):
-            self.pairs.update(self.potentials, temperatures, self.within, 0.5)
-            against_x, against_y = self.potentials.unbind(1)
-            previous, own = own, torch.where(self.clouds.in_x, against_x, against_y)
-            if not ((own - previous).abs() * self.clouds.weights).sum() > tolerance:
+            self.pairs.update(self.potentials, temperatures, self.within)
+            halves = self.potentials[:, 0, x], self.potentials[:, 1, y]
+            previous, own = own, self.clouds.xp.concatenate(halves, axis=1)
+            if not (abs(own - previous) * self.clouds.weights).sum() > tolerance:
                 break
         return float((own * self.clouds.weights).sum())
 
@@ -142,10 +143,10 @@ class _Problem:
 
     def _evaluate(self, potential: Floats, temperature: float) -> _Dual:
         """One Sinkhorn round from a potential on y."""
-        temperatures = self.potentials.new_full((1,), temperature)
-        self.on_y.copy_(torch.from_numpy(potential))
-        self.pairs.update(self.potentials, temperatures, self.x_to_y, 1.0)
-        self.pairs.update(self.potentials, temperatures, self.y_to_x, 1.0)
+        temperatures = zeros(self.potentials, 1) + temperature
+        tensor_view(self.on_y).copy_(torch.from_numpy(potential))
+        self.pairs.update(self.potentials, temperatures, self.x_to_y)
+        self.pairs.update(self.potentials, temperatures, self.y_to_x)
         # The bound only keeps a point of zero weight from giving zero times infinity.
         log_ratio = np.minimum((potential - _on_host(self.on_y)) / temperature, 700)
         shortfall = -self.y_weights * np.expm1(log_ratio)
@@ -170,5 +171,5 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def _on_host(values: Tensor) -> Floats:
-    return values.cpu().numpy().copy()
+def _on_host(values: Array) -> Floats:
+    return tensor_view(values).cpu().numpy().copy()

@@ -1,14 +1,17 @@
 """The squared maximum mean discrepancy under a mixture of Gaussian kernels."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dmharness.divergences.clouds import Clouds, TensorLike, as_tensor, length_scales, pool
+from dmharness.divergences.arrays import Array, arange, detached, tensor_view, zeros
+from dmharness.divergences.clouds import Clouds, TensorLike, as_tensor, pool
 from dmharness.divergences.pairwise import pairs_of
 
 MEDIAN_POINTS = 512
 
 
+@np.errstate(all="ignore")  # faults in unchecked input become NaN, as quietly as in torch
 def mmd(
     x: TensorLike,
     y: TensorLike,
@@ -39,18 +42,20 @@ def mmd(
     """
     clouds = pool(x, y, x_weights, y_weights, check=check)
     scales = _bandwidths(bandwidths, clouds, check)
-    rows = _row_ids(x_rows, y_rows, unbiased, clouds)
+    ids = _row_ids(x_rows, y_rows, unbiased, clouds)
 
     # Tables of the weight, in each cloud, of a point itself and of the points it is paired with.
-    in_x = clouds.weights * clouds.in_x
-    masses = torch.stack([in_x, clouds.weights - in_x], dim=1)
-    if rows is not None:
-        by_row = torch.zeros_like(masses).index_add_(2, rows, masses)
-        partners = by_row.sum(-1, keepdim=True) - by_row.index_select(2, rows)
+    replicas, size = clouds.weights.shape
+    masses = zeros(scales, replicas, 2, size)
+    for cloud, side in enumerate(clouds.sides):
+        masses[:, cloud, side] = clouds.weights[:, side]
+    if ids is not None:
+        partners = detached(_weight_in_other_rows(tensor_view(masses), ids), clouds.precision)
+        rows = detached(ids, clouds.precision)
     elif unbiased:
-        partners, rows = 1 - masses, torch.arange(masses.shape[2], device=masses.device)
+        partners, rows = 1 - masses, arange(masses, 0, size)
     else:
-        partners = torch.ones_like(masses)
+        partners, rows = clouds.xp.ones_like(masses), None
 
     # Each of the terms xx, xy, yx and yy is a weighted sum of kernels over the weight of its pairs.
     pair_weights = _totals(partners, masses)
@@ -59,27 +64,30 @@ def mmd(
             "the unbiased MMD has no pairs to average: each cloud needs two points of positive "
             "weight, from different rows"
         )
-    factors = pair_weights.reciprocal().neg_()
-    factors.diagonal(dim1=1, dim2=2).neg_()
+    factors = 1 / pair_weights
+    factors.reshape(replicas, 4)[:, 1:3] *= -1
     sums, by_points = pairs_of(clouds).gaussian_sums(
-        scales, rows, 2 * factors if clouds.live_points.requires_grad else None
+        scales, rows, 2 * factors if clouds.trained_points else None
     )
     totals = _totals(sums, masses)
 
     by_weights = None
-    if by_points is not None:
-        by_points *= clouds.weights.unsqueeze(-1)
-    if clouds.live_weights.requires_grad:
+    if clouds.trained_weights:
         # The quotient rule: a weight enters both a term's sum and its normaliser.
         excess = sums - clouds.spread(totals / pair_weights) * partners
         by_weights = 2 * (clouds.spread(factors) * excess).sum(1)
     return clouds.result((factors * totals).sum((1, 2)), by_points, by_weights)
 
 
-def _totals(table: Tensor, masses: Tensor) -> Tensor:
+def _totals(table: Array, masses: Array) -> Array:
     """[R, 2, 2]: the weighted sum of a table over the points of each cloud."""
     # Not a matrix product, which autocast would round to half precision.
-    return (table.unsqueeze(2) * masses.unsqueeze(1)).sum(-1)
+    return (table[:, :, None] * masses[:, None]).sum(-1)
+
+
+def _weight_in_other_rows(masses: Tensor, ids: Tensor) -> Tensor:
+    by_row = torch.zeros_like(masses).index_add_(2, ids, masses)
+    return by_row.sum(-1, keepdim=True) - by_row.index_select(2, ids)
 
 
 def _row_ids(
@@ -97,23 +105,23 @@ def _row_ids(
                 f"{name} must hold {side.stop - side.start} integers, "
                 f"got {ids.dtype} of shape {list(ids.shape)}"
             )
-    rows = torch.cat([ids.to(clouds.points.device, torch.int64) for ids in given.values()])
+    rows = torch.cat([ids.to(clouds.device, torch.int64) for ids in given.values()])
     # Ranks serve as dense ids; torch.unique would have to tell the host how many there are.
     return torch.searchsorted(rows.sort().values, rows)
 
 
-def _bandwidths(given: TensorLike | None, clouds: Clouds, check: bool) -> Tensor:
+def _bandwidths(given: TensorLike | None, clouds: Clouds, check: bool) -> Array:
     """[R, B]"""
     if given is None:
-        return _median_distance(clouds.points)
+        return detached(_median_distance(tensor_view(clouds.points)), clouds.precision)
     replicas = len(clouds.points)
-    scales = length_scales("bandwidths", given, clouds.points, check)
-    if scales.numel() == 0 or scales.shape[:-1] not in ((), (replicas,)):
+    scales = clouds.length_scales("bandwidths", given, check)
+    if 0 in scales.shape or scales.shape[:-1] not in ((), (replicas,)):
         raise ValueError(
             f"bandwidths must be a number, a non-empty sequence or of shape [{replicas}, B], "
             f"got shape {list(scales.shape)}"
         )
-    return scales.expand(replicas, -1 if scales.dim() else 1)
+    return zeros(scales, replicas, 1) + scales
 
 
 def _median_distance(points: Tensor) -> Tensor:

@@ -16,15 +16,20 @@ class TorchPairs:
     def __init__(self, clouds: Clouds, p: int, floor: float) -> None:
         self.clouds, self.p, self.floor = clouds, p, floor
         # Distances come from inner products, which cancel badly far from the origin.
-        self.points = clouds.points - clouds.points.mean(1, keepdim=True)
+        self.points: Tensor = clouds.points - clouds.points.mean(1, keepdim=True)
         self.log_weights = clouds.weights.log()
         replicas, size, _ = self.points.shape
         self.block_rows = max(1, BLOCK_BYTES // (replicas * size * self.points.element_size()))
         self.stored = self._costs(slice(0, size)) if self.block_rows >= size else None
 
-    def update(self, potentials: Tensor, temperature: Tensor, active: Tensor, step: float) -> None:
-        moved = potentials.lerp(self.softmin(potentials, temperature, gradient=False)[0], step)
-        torch.where(self.clouds.spread(active), moved, potentials, out=potentials)
+    def diameters(self) -> Tensor:
+        lowest, highest = self.clouds.points.aminmax(dim=1)
+        diagonals: Tensor = torch.linalg.vector_norm(highest - lowest, dim=1)
+        return diagonals
+
+    def update(self, potentials: Tensor, temperature: Tensor, moves: Tensor) -> None:
+        softmins, _ = self.softmin(potentials, temperature, gradient=False)
+        potentials.lerp_(softmins, self.clouds.spread(moves))
 
     def softmin(
         self, potentials: Tensor, temperature: Tensor, gradient: bool
@@ -91,6 +96,7 @@ class TorchPairs:
         return costs
 
     def _pull(self, shares: Tensor, block: slice, others: slice) -> Tensor:
-        """Σ_j shares_ij (point_i - point_j)."""
+        """w_i Σ_j shares_ij (point_i - point_j)."""
         scaled = self.points[:, block] * shares.sum(-1, keepdim=True)
-        return scaled.baddbmm_(shares, self.points[:, others], alpha=-1)
+        pull = scaled.baddbmm_(shares, self.points[:, others], alpha=-1)
+        return pull.mul_(self.clouds.weights[:, block, None])

@@ -3,9 +3,6 @@
 Left to itself, numba calls the scalar exponential and keeps no tile of sums in registers. A `Lanes`
 value is an LLVM vector of LANE_BYTES bytes, which LLVM splits into whatever registers the processor
 has. Indices are neither checked nor wrapped. Every operation passes NaN on.
-
-numba renews a cached kernel only when the kernel's own file changes: after editing this one, touch
-pairwise_numba.py.
 """
 
 import inspect
@@ -24,8 +21,10 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 _FEATURES = getattr(config, "CPU_FEATURES", None) or get_host_cpu_features()
 # Two registers: enough independent work to hide latency, and few enough that no sum spills.
 LANE_BYTES = 128 if "+avx512f" in _FEATURES else 64
+CACHE_LINE_BYTES = 64
 # exp2 stops here, which keeps later products clear of denormal numbers and their slow arithmetic.
 LOWEST_EXPONENT = -80.0
+TILE = 8
 
 _MANTISSA_BITS = {32: 23, 64: 52}
 _EXPONENT_BIAS = {32: 127, 64: 1023}
@@ -69,12 +68,17 @@ class _Emitter:
         zeros = ir.Constant(ir.VectorType(index, self.lanes.count), None)
         return self.builder.shuffle_vector(first, first, zeros)
 
-    def fields(self, array: Any) -> Any:
-        return self.context.make_array(self.kinds[0])(self.context, self.builder, array)
+    def fields(self, array: Any, position: int = 0) -> Any:
+        return self.context.make_array(self.kinds[position])(self.context, self.builder, array)
 
     def row(self, array: Any, index: Any) -> Any:
         vectors = self.builder.bitcast(self.fields(array).data, self.floats.as_pointer())
         return self.builder.gep(vectors, [index])
+
+    def address(self, array: Any, row: Any, column: Any, position: int = 0) -> Any:
+        """Of `array[row, column]`, where the array is the call's argument at `position`."""
+        kind, fields = self.kinds[position], self.fields(array, position)
+        return cgutils.get_item_pointer(self.context, self.builder, kind, fields, [row, column])
 
     def arithmetic(self, instruction: str, left: Any, right: Any) -> Any:
         # "contract" allows fused multiply-add, and none of the other liberties of fast math.
@@ -92,12 +96,12 @@ class _Emitter:
         return value
 
 
-def _define(function: Any, emit: Callable[..., Any], first_kinds: Any) -> None:
+def _define(function: Any, emit: Callable[..., Any], first_kinds: Any, result: Any = None) -> None:
     """Make `function` callable in compiled code, as the instructions that `emit` writes."""
     parameters = list(inspect.signature(emit).parameters.values())[1:]
 
-    def result_type(*kinds: Any) -> Lanes | None:
-        return Lanes(kinds[0].dtype) if isinstance(kinds[0], first_kinds) else None
+    def result_type(*kinds: Any) -> Any:
+        return (result or Lanes(kinds[0].dtype)) if isinstance(kinds[0], first_kinds) else None
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return emit(_Emitter(context, builder, signature), *arguments)
@@ -111,6 +115,16 @@ def _define(function: Any, emit: Callable[..., Any], first_kinds: Any) -> None:
 def _operation(emit: Callable[..., Any]) -> Callable[..., Any]:
     _define(emit, emit, (Lanes, types.Array))
     return emit
+
+
+def _returning(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Like `_operation`, for a result that is not a vector."""
+
+    def define(emit: Callable[..., Any]) -> Callable[..., Any]:
+        _define(emit, emit, (Lanes, types.Array), result)
+        return emit
+
+    return define
 
 
 def _define_operator(instruction: str, *functions: Any) -> None:
@@ -137,12 +151,50 @@ def store(out: _Emitter, array: Any, row: Any, value: Any) -> Any:
     return value
 
 
+@_returning(types.none)
+def prefetch(out: _Emitter, array: Any, row: Any) -> Any:
+    """Start to bring `array[row]` into the cache. The row may lie beyond the array."""
+    builder, integer = out.builder, ir.IntType(32)
+    start = builder.bitcast(out.row(array, row), ir.IntType(8).as_pointer())
+    signature = ir.FunctionType(ir.VoidType(), [start.type, integer, integer, integer])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [start.type], signature)
+    for_reading, nearest_cache, as_data = integer(0), integer(3), integer(1)
+    for offset in range(0, LANE_BYTES, CACHE_LINE_BYTES):
+        line = builder.gep(start, [integer(offset)])
+        builder.call(function, [line, for_reading, nearest_cache, as_data])
+    return out.context.get_dummy_value()
+
+
 @_operation
 def broadcast(out: _Emitter, array: Any, row: Any, column: Any) -> Any:
     """`array[row, column]` in every lane."""
-    fields, indices = out.fields(array), [row, column]
-    address = cgutils.get_item_pointer(out.context, out.builder, out.kinds[0], fields, indices)
-    return out.repeat(out.builder.load(address))
+    return out.repeat(out.builder.load(out.address(array, row, column)))
+
+
+@_returning(types.none)
+def transpose_tile(out: _Emitter, source: Any, target: Any, row: Any, column: Any) -> Any:
+    """`target[row + a, column + b] = source[column + b, row + a]`, for a and b under TILE."""
+    builder, half = out.builder, TILE // 2
+    strip_type = ir.VectorType(out.floats.element, TILE)
+
+    def strip(array: Any, position: int, top: Any, left: Any, line: int) -> Any:
+        address = out.address(array, builder.add(top, top.type(line)), left, position)
+        return builder.bitcast(address, strip_type.as_pointer())
+
+    def interleave(first: Any, second: Any, start: int) -> Any:
+        order = [start + lane // 2 + lane % 2 * TILE for lane in range(TILE)]
+        mask = ir.Constant(ir.VectorType(ir.IntType(32), TILE), order)
+        return builder.shuffle_vector(first, second, mask)
+
+    align = out.bits // 8
+    strips = [builder.load(strip(source, 0, column, row, b), align=align) for b in range(TILE)]
+    # Each perfect shuffle rotates the bits of an entry's position once, until row and column swap.
+    for _ in range(int(math.log2(TILE))):
+        pairs = zip(strips[:half], strips[half:], strict=True)
+        strips = [interleave(*pair, start) for pair in pairs for start in (0, half)]
+    for a, values in enumerate(strips):
+        builder.store(values, strip(target, 1, row, column, a), align=align)
+    return out.context.get_dummy_value()
 
 
 @_operation
@@ -161,6 +213,14 @@ def at_least(out: _Emitter, value: Any, floor: Any) -> Any:
 def zero_up_to(out: _Emitter, value: Any, tested: Any, limit: Any) -> Any:
     """Zero where `tested <= limit`, and `value` elsewhere."""
     return out.choose("<=", tested, limit, out.constant(0.0), value)
+
+
+@_returning(types.boolean)
+def all_up_to(out: _Emitter, tested: Any, limit: Any) -> Any:
+    """Whether `tested <= limit` in every lane."""
+    holds = out.builder.fcmp_ordered("<=", tested, limit)
+    bits = out.builder.bitcast(holds, ir.IntType(out.lanes.count))
+    return out.builder.icmp_signed("==", bits, bits.type(-1))
 
 
 @_operation

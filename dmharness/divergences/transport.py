@@ -1,13 +1,16 @@
 """The debiased Sinkhorn divergence."""
 
+import numpy as np
 from torch import Tensor
 
 from dmharness.divergences.annealing import anneal
-from dmharness.divergences.clouds import Clouds, TensorLike, length_scales, pool
+from dmharness.divergences.arrays import Array, zeros
+from dmharness.divergences.clouds import Clouds, TensorLike, pool
 from dmharness.divergences.convergence import converged_potentials
 from dmharness.divergences.pairwise import pairs_of
 
 
+@np.errstate(all="ignore")  # faults in unchecked input become NaN, as quietly as in torch
 def sinkhorn(
     x: TensorLike,
     y: TensorLike,
@@ -43,24 +46,22 @@ def sinkhorn(
     if converge:
         potentials, temperatures = converged_potentials(clouds, p, blurs)
     else:
-        potentials = anneal(pairs, clouds, p, blurs, bounded=not (check or blurs.is_cpu))
+        potentials = anneal(
+            pairs, clouds, p, blurs, bounded=not (check or clouds.device.type == "cpu")
+        )
         temperatures = blurs**p
 
     # By the envelope theorem the gradient passes through the last softmin alone.
-    potentials, by_points = pairs.softmin(
-        potentials, temperatures, clouds.live_points.requires_grad
-    )
-    if by_points is not None:
-        by_points *= clouds.weights.unsqueeze(-1)
+    potentials, by_points = pairs.softmin(potentials, temperatures, bool(clouds.trained_points))
     # A point's potential against the other cloud, less that against its own.
     by_weights = potentials[:, 1] - potentials[:, 0]
-    by_weights[:, clouds.split :].neg_()
+    by_weights[:, clouds.split :] *= -1
     return clouds.result((by_weights * clouds.weights).sum(1), by_points, by_weights)
 
 
-def _blurs(blur: float | Tensor, clouds: Clouds, check: bool) -> Tensor:
+def _blurs(blur: float | Tensor, clouds: Clouds, check: bool) -> Array:
     replicas = len(clouds.points)
-    blurs = length_scales("blur", blur, clouds.points, check)
+    blurs = clouds.length_scales("blur", blur, check)
     if blurs.shape not in ((), (replicas,)):
         raise ValueError(f"blur must be a number or of shape [{replicas}], got {list(blurs.shape)}")
-    return blurs.expand(replicas).contiguous()
+    return zeros(blurs, replicas) + blurs

@@ -1,16 +1,16 @@
 import pytest
 import torch
 
-from dmharness.divergences import pairwise, pairwise_numba, pairwise_torch
+from dmharness.divergences import arrays, pairwise_torch, panels
 
 
 @pytest.fixture(params=["numba", "numba in blocks", "torch", "torch in blocks"])
 def backend(request, monkeypatch):
     """Runs a test on each backend, with costs stored and with costs made in blocks."""
     if request.param.startswith("torch"):
-        monkeypatch.setattr(pairwise, "NumbaPairs", pairwise_torch.TorchPairs)
+        monkeypatch.setattr(arrays, "NUMPY_ON_CPU", False)
     if request.param.endswith("blocks"):
-        monkeypatch.setattr(pairwise_numba, "STORED_BYTES", 0)
+        monkeypatch.setattr(panels, "STORED_BYTES", 0)
         monkeypatch.setattr(pairwise_torch, "BLOCK_BYTES", 20_000)
 
 

@@ -85,6 +85,27 @@ def test_gradient_is_scaled_for_each_replica(divergence):
     )
 
 
+def test_gradients_come_back_in_the_shape_and_precision_of_each_input(divergence, backend):
+    x, y = torch.randn(3, 2, 9).mT.bfloat16(), torch.randn(7, 2).double().expand(3, 7, 2)
+    inputs = [tensor.requires_grad_() for tensor in (x, y, torch.rand(9), torch.rand(3, 7))]
+
+    def gradients(x, y, a, b):
+        value = divergence(x, y, x_weights=a, y_weights=b)
+        value *= torch.tensor([1.0, -2.0, 3.0])
+        return torch.autograd.grad(value.sum(), inputs)
+
+    x, y, a, b = inputs
+    plain = x.double().contiguous(), y.contiguous(), a.double().repeat(3, 1), b.double()
+    torch.testing.assert_close(gradients(*inputs), gradients(*plain))
+
+
+def test_second_derivatives_are_refused(divergence):
+    x = torch.randn(5, 2, requires_grad=True)
+    (gradient,) = torch.autograd.grad(divergence(x, x.detach() + 1) ** 2, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        gradient.sum().backward()
+
+
 def test_grad_mode_is_untouched(divergence):
     x = torch.randn(5, 2, requires_grad=True)
     with torch.no_grad():
@@ -102,6 +123,7 @@ def test_autocast_does_not_lower_the_precision(divergence, backend):
     assert found == divergence(x, y)
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("fault", [NAN, INF, -INF])
 def test_unchecked_faults_stay_in_their_replica(divergence, fault, backend):
     x, y, weights = torch.randn(5, 10, 3), torch.randn(5, 7, 3), torch.rand(5, 10)

@@ -1,13 +1,15 @@
 """The compiled kernels: elementary functions, memory and the compilation cache."""
 
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numba
 import numpy as np
 import pytest
 
-from dmharness.divergences import pairwise_numba, simd, sinkhorn
+from dmharness.divergences import compilation, panels, simd, sinkhorn
 
 
 @numba.njit
@@ -27,6 +29,16 @@ def test_exp2_and_log2_are_accurate_to_rounding(precision):
     exp2_and_log2(exponents, numbers)
     np.testing.assert_allclose(exponents, expected[0], rtol=50 * rounding)
     np.testing.assert_allclose(numbers, expected[1], rtol=4 * rounding, atol=rounding)
+
+
+@pytest.mark.parametrize("precision", [np.float32, np.float64])
+def test_transposing_covers_ragged_edges_and_repeats_the_last_row(precision):
+    transpose = numba.njit(lambda source, target: panels._transpose(source, target))
+    for rows, columns, lanes in [(1, 1, 8), (16, 24, 16), (19, 13, 32), (32, 7, 21), (9, 16, 9)]:
+        source = np.arange(rows * columns, dtype=precision).reshape(rows, columns)
+        target = np.zeros((columns, lanes), precision)
+        transpose(source, target)
+        np.testing.assert_array_equal(target, source[np.arange(lanes).clip(max=rows - 1)].T)
 
 
 LARGE_INPUTS = """
@@ -52,4 +64,33 @@ def test_a_new_process_loads_cached_kernels_and_handles_large_inputs_in_bounded_
 
 def test_kernels_compile_when_there_is_nowhere_to_cache_them():
     # numba finds no cache folder for a function without a file, as on a read-only system.
-    assert pairwise_numba._compiled(eval("lambda number: number + 1"))(1) == 2
+    assert compilation.kernel(eval("lambda number: number + 1"))(1) == 2
+
+
+PROBE = """
+import numpy as np
+import compilation, simd
+
+@compilation.kernel
+def lowest_exponent(like):
+    simd.store(like, 0, simd.full(like, simd.LOWEST_EXPONENT))
+
+vector = np.zeros((1, simd.LANE_BYTES // 8))
+lowest_exponent(vector)
+print(vector[0, 0], len(lowest_exponent.stats.cache_hits))
+"""
+
+
+def test_the_cache_is_renewed_when_code_that_a_kernel_calls_changes(tmp_path):
+    shutil.copy(compilation.__file__, tmp_path)
+    vectors, probe = Path(shutil.copy(simd.__file__, tmp_path)), tmp_path / "probe.py"
+    probe.write_text(PROBE)
+
+    def value_and_cache_hits():
+        run = subprocess.run([sys.executable, probe], capture_output=True, check=True)
+        return [float(word) for word in run.stdout.split()]
+
+    assert value_and_cache_hits() == [simd.LOWEST_EXPONENT, 0]
+    assert value_and_cache_hits() == [simd.LOWEST_EXPONENT, 1]
+    vectors.write_bytes(vectors.read_bytes() + b"LOWEST_EXPONENT = -7\n")
+    assert value_and_cache_hits() == [-7, 0]

@@ -97,6 +97,14 @@ def test_training_loss_agrees_with_geomloss(n, m, dimension, blur, p, backend, r
         assert relative_error(ours, theirs) < 1e-3
 
 
+@pytest.mark.parametrize("p", [1, 2])
+def test_leaving_out_negligible_pairs_keeps_the_gradient_exact(p, backend, relative_error):
+    x, y = (torch.randn(2, 150, 40).double() / 6).requires_grad_()
+    reference = geomloss.SamplesLoss("sinkhorn", p=p, blur=0.01, backend="tensorized")
+    values = sinkhorn(x, y, p, 0.01, converge=False), reference(x, y)
+    assert relative_error(*(torch.autograd.grad(value, x)[0] for value in values)) < 1e-8
+
+
 def test_training_loss_agrees_with_geomloss_when_the_blur_exceeds_the_diameter():
     x, y = torch.rand(20, 2).double(), torch.rand(30, 2).double() + 0.3
     expected = geomloss.SamplesLoss("sinkhorn", blur=5, backend="tensorized")(x, y)
