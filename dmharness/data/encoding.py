@@ -57,7 +57,7 @@ def _one_hot(training: "pd.Series[Any]", distinct_values: int) -> Encoder:
 
 
 def fit_encoder(rows: Rows, training: NDArray[np.bool_]) -> Encoder:
-    """Tables become centred ramps, steps and indicators. Arrays keep their shape and are standardised.
+    """Tables become centred ramps, steps and indicators. Arrays are standardised as a whole.
 
     Rows outside `training` only size the encoding, by adding inputs that are always 0: the seeds
     of a stack split the rows differently, yet must agree on the width.

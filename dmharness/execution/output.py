@@ -79,7 +79,10 @@ def _tidy(value: object) -> object:
 def read_results(folder: Path) -> pd.DataFrame:
     # Left to guess, pandas would turn a method named 007 or NA into a number.
     text = dict.fromkeys(results.TEXT_COLUMNS, str)
-    return pd.read_csv(folder / records.RESULTS_FILE, converters=text)
+    frame = pd.read_csv(
+        folder / records.RESULTS_FILE, dtype=text, keep_default_na=False, na_values=[""]
+    )
+    return frame.fillna(dict.fromkeys(text, ""))
 
 
 class Earlier:

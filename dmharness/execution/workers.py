@@ -18,7 +18,12 @@ from dmharness.errors import UserError, suggest
 from dmharness.execution.work import Outcome, Stack, failed, run_stack
 
 DEVICES = ("auto", "cpu", "cuda")
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+_ENVIRONMENT = {
+    **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+    # Otherwise glibc hands each step's activations back to the kernel, only to fault them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
 
 _worker_data: dict[str, Data] = {}
 
@@ -101,7 +106,7 @@ class Workers:
                     1,
                     initializer=_start_worker,
                     initargs=(self._data, os.getpid()),
-                    env=_ONE_THREAD,
+                    env=_ENVIRONMENT,
                 )
             future = self._pools[slot].submit(_run, stack, self._devices[slot])
         self._busy[future] = slot, stack

@@ -13,6 +13,11 @@ class ModelOptions(Options):
     latent: PositiveInt = 32
     channels: tuple[PositiveInt, ...] = (16, 32)
     """For images, the convolutions before the hidden layers. Each halves height and width."""
+    layer_norm: bool = False
+    """Normalise each row's last hidden layer."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    """The share of latent units hidden from the head in training. Without it, the head can read
+    the label from a faint direction of the latent that hardly counts in any distance."""
 
 
 class TrainOptions(Options):
@@ -20,8 +25,8 @@ class TrainOptions(Options):
     batch_size: Annotated[int, Field(ge=4)] = 256
     """The total over groups."""
     learning_rate: Annotated[float, Field(gt=0), Search(1e-3, 1e-2)] = 3e-3
-    weight_decay: Annotated[float, Field(ge=0)] = 0.1
-    ramp: Annotated[float, Field(ge=0, le=1)] = 0.3
+    weight_decay: Annotated[float, Field(ge=0)] = 1.0
+    ramp: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The share of the steps over which the matching weight rises from 0."""
     early_stopping: bool = True
     patience: PositiveInt = 5

@@ -23,18 +23,26 @@ class Batches:
     """Holds one split of every seed in a stack on the device."""
 
     def __init__(
-        self, splits: dict[int, Split], seeds: Sequence[int], batch_size: int, device: torch.device
+        self,
+        splits: dict[int, Split],
+        seeds: Sequence[int],
+        batch_size: int,
+        device: torch.device,
+        *,
+        labelled_only: bool = False,
     ) -> None:
         """`seeds` has an entry for each replica, and `splits` one for each distinct seed."""
         self._seeds, self._device = seeds, device
         first = splits[seeds[0]]
         counts = np.bincount(first.groups)
-        self.sizes = [int(min(count, max(2, batch_size // len(counts)))) for count in counts]
-        self.per_epoch = int(max(counts // self.sizes))
+        labelled = np.bincount(first.groups, weights=first.labels != UNLABELLED)
+        groups = np.flatnonzero(labelled if labelled_only else counts)
+        sizes = np.minimum(counts[groups], max(2, batch_size // len(counts)))
+        self.sizes: list[int] = sizes.tolist()
+        self.per_epoch = int(max(counts[groups] // sizes))
 
         # Groups are drawn equally, so each row stands for its group's share of the population.
-        labelled = np.bincount(first.groups, weights=first.labels != UNLABELLED)
-        weights = np.repeat(labelled / labelled.sum() / self.sizes, self.sizes)
+        weights = np.repeat(labelled[groups] / labelled.sum() / sizes, sizes)
         self.row_weights = torch.tensor(weights, dtype=torch.float32, device=device)
 
         self._inputs = torch.from_numpy(np.concatenate([s.inputs for s in splits.values()]))
@@ -47,7 +55,7 @@ class Batches:
                     size,
                     np.random.default_rng(seed_sequence(seed, f"order of group {group}")),
                 )
-                for group, size in enumerate(self.sizes)
+                for group, size in zip(groups, self.sizes, strict=True)
             ]
             for position, (seed, split) in enumerate(splits.items())
         }

@@ -28,46 +28,50 @@ class Linear(nn.Module):
 
 
 def perceptron(
-    widths: Sequence[int], randomness: Randomness, *, activate_last: bool = False
+    widths: Sequence[int], randomness: Randomness, *, activate_last: bool = False, leak: float = 0.0
 ) -> nn.Sequential:
     """Linear layers of these widths, the input's first, with a ReLU between each two."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths):
-        layers += [Linear(inputs, outputs, randomness), nn.ReLU(inplace=True)]
+        activation = nn.LeakyReLU(leak, inplace=True) if leak else nn.ReLU(inplace=True)
+        layers += [Linear(inputs, outputs, randomness), activation]
     return nn.Sequential(*(layers if activate_last else layers[:-1]))
 
 
 class Convolutions(nn.Module):
-    """Images [R, n, c, h, w] to [R, n, outputs], by 5x5 convolutions of stride 2 with ReLUs."""
+    """Images [R, n, c, h, w] to [R, n, outputs]. Each block convolves, max-pools and normalises.
 
-    KERNEL = 5
+    Every image is normalised by itself: statistics of a batch would align domains on their own,
+    and hide what the matching does.
+    """
 
     def __init__(
         self, shape: Sequence[int], channels: Sequence[int], randomness: Randomness
     ) -> None:
         super().__init__()
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
-        for inputs, outputs in pairwise([shape[0], *channels]):
-            fan_in = inputs * self.KERNEL**2
-            # Stored channels last, the layout in which the CPU's convolutions are fastest.
-            self.weights.append(
-                _initial(randomness, fan_in, outputs, self.KERNEL, self.KERNEL, inputs)
-            )
-            self.biases.append(_initial(randomness, fan_in, outputs))
+        for block, (inputs, outputs) in enumerate(pairwise([shape[0], *channels])):
+            side = 3 if block else 5
+            # Stored channels last, the layout in which a CPU's convolutions are fastest.
+            self.weights.append(_initial(randomness, inputs * side**2, outputs, side, side, inputs))
+            self.biases.append(_initial(randomness, inputs * side**2, outputs))
         stride = 2 ** len(channels)
         self.outputs = channels[-1] * math.prod(math.ceil(side / stride) for side in shape[1:])
 
     def forward(self, images: Tensor) -> Tensor:
         # A loop over replicas: one grouped convolution is slower on a CPU.
-        maps = [replica.contiguous(memory_format=torch.channels_last) for replica in images]
+        maps = list(images.permute(0, 1, 3, 4, 2))
         for weights, biases in zip(self.weights, self.biases, strict=True):
-            maps = [
-                functional.conv2d(
-                    replica, weight.permute(0, 3, 1, 2), bias, stride=2, padding=self.KERNEL // 2
-                ).relu_()
-                for replica, weight, bias in zip(maps, weights, biases, strict=True)
-            ]
-        return torch.stack([replica.permute(0, 2, 3, 1) for replica in maps]).flatten(2)
+            maps = [_block(*replica) for replica in zip(maps, weights, biases, strict=True)]
+        return torch.stack(maps).flatten(2)
+
+
+def _block(maps: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """[n, h, w, inputs] to [n, h / 2, w / 2, outputs]."""
+    first = (0, 3, 1, 2)
+    maps = functional.conv2d(maps.permute(first), weight.permute(first), bias, padding="same")
+    maps = functional.max_pool2d(maps, 2, ceil_mode=True).permute(0, 2, 3, 1)
+    return functional.layer_norm(maps, maps.shape[1:]).relu_()
 
 
 def gaussian_log_density(standardised: Tensor, log_deviation: Tensor) -> Tensor:

@@ -20,6 +20,9 @@ from dmharness.training.stopping import EarlyStopping
 CHECKS = 15
 VALIDATION_BATCHES = 12
 LEARNING_RATE_WARMUP = 0.05
+# A critic that lags behind the model sends the two round in circles.
+CRITIC_PACE = 3.0
+CRITIC_MOMENTUM = 0.5
 
 Conditions = list[list[Cloud]]
 
@@ -54,12 +57,15 @@ class Trainer:
         self.options = cell.table.train.values
         self.task = cell.table.task(task_options, device)
         self.matches = cell.method is not NoMatching
-        self.batches = Batches(train, seeds, self.options.batch_size, device)
-        self.validation = Batches(validation, seeds, self.options.batch_size, device)
+        self.batches, self.validation = (
+            Batches(splits, seeds, self.options.batch_size, device, labelled_only=not self.matches)
+            for splits in (train, validation)
+        )
         self.validation_rows = self.validation.draw(
             min(VALIDATION_BATCHES, self.validation.per_epoch)
         )
         self.noise = Randomness(seeds, "latent noise", device)
+        self.dropout = Randomness(seeds, "dropout", device)
         self.validation_noise = Randomness(seeds, "validation noise", device)
 
         input_shape = train[seeds[0]].inputs.shape[1:]
@@ -83,7 +89,11 @@ class Trainer:
         critic = list(self.method.critic.parameters()) if self.method.critic is not None else []
         shared = [p for p in self.method.parameters() if all(p is not other for other in critic)]
         self.optimiser = StackedAdamW([*self.model.parameters(), *shared], rates, decays)
-        self.critic_optimiser = StackedAdamW(critic, rates, decays) if critic else None
+        self.critic_optimiser = None
+        if critic:
+            self.critic_optimiser = StackedAdamW(
+                critic, CRITIC_PACE * rates, 0 * decays, momentum=CRITIC_MOMENTUM
+            )
 
     def fit(self) -> EarlyStopping:
         """Train, and leave each replica of `model` at its stopping point."""
@@ -117,21 +127,22 @@ class Trainer:
 
     @torch.no_grad()
     def validation_objective(self) -> Tensor:
-        """Task loss plus weighted divergence [R], on the same batches and noise at every check."""
+        """Task loss plus weighted divergence [batches, R], on the same rows and noise each time."""
         self.validation_noise.rewind()
-        total = torch.zeros_like(self.weights)
+        objectives = []
         for rows in self.validation_rows:
             losses, batch = self._forward(self.validation, rows, self.validation_noise)
-            total += losses
             if self.matches:
-                total += self.weights * _mean_over(self.task.clouds(batch), self.method.divergence)
-        return total / len(self.validation_rows)
+                losses += self.weights * _mean_over(self.task.clouds(batch), self.method.divergence)
+            objectives.append(losses)
+        return torch.stack(objectives)
 
     def _forward(self, batches: Batches, rows: Tensor, noise: Randomness) -> tuple[Tensor, Batch]:
         """The task loss [R], and what the task needs to form clouds."""
         inputs, labels = batches.gather(rows)
         drawn = noise.normal(rows.shape[1], self.model.latent_width) if self.model.sampled else None
-        latent, logits, log_density = self.model(inputs, drawn)
+        dropout = self.dropout if batches is self.batches else None
+        latent, logits, log_density = self.model(inputs, drawn, dropout)
         # Unlabelled rows have weight 0, so any class will do for them.
         errors = functional.cross_entropy(logits.mT, labels.clamp(min=0), reduction="none")
         batch = Batch(inputs, labels, latent, logits, log_density, batches.sizes)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from dmharness.spec.settings import ModelOptions
 from dmharness.training.layers import Convolutions, Linear, gaussian_log_density, perceptron
@@ -31,6 +32,7 @@ class Model(nn.Module):
     ) -> None:
         """With `sampled`, the latent is a draw from a Gaussian posterior."""
         super().__init__()
+        self.options = options
         self.latent_width = options.latent
         width = math.prod(input_shape)
         self.stem: nn.Module = nn.Flatten(2)
@@ -41,19 +43,27 @@ class Model(nn.Module):
         self.trunk = perceptron(widths, randomness, activate_last=True)
         self.mean = Linear(widths[-1], options.latent, randomness)
         self.head = Linear(options.latent, classes, randomness)
-        # Drawn last, so that all other weights start the same for every method.
-        self.log_deviation = Linear(widths[-1], options.latent, randomness) if sampled else None
+        # One spread for all rows. Were it a function of the row, the encoder would widen it for
+        # unlabelled rows, where no task loss objects, until their predictions were noise.
+        self.log_deviation = nn.Parameter(torch.zeros_like(self.mean.bias)) if sampled else None
 
     @property
     def sampled(self) -> bool:
         return self.log_deviation is not None
 
-    def forward(self, inputs: Tensor, noise: Tensor | None) -> Output:
+    def forward(
+        self, inputs: Tensor, noise: Tensor | None, dropout: Randomness | None = None
+    ) -> Output:
         """`noise` [R, n, latent] is standard normal, and needed only by a sampled latent."""
         hidden = self.trunk(self.stem(inputs))
+        if self.options.layer_norm:
+            hidden = functional.layer_norm(hidden, hidden.shape[2:])
         latent, log_density = self.mean(hidden), None
         if self.log_deviation is not None and noise is not None:
-            log_deviation = (self.log_deviation(hidden) + INITIAL_LOG_DEVIATION).clamp(-8, 4)
+            log_deviation = self.log_deviation + INITIAL_LOG_DEVIATION
             latent = torch.addcmul(latent, noise, log_deviation.exp())
             log_density = gaussian_log_density(noise, log_deviation)
-        return Output(latent, self.head(latent), log_density)
+        seen = latent
+        if dropout is not None and (rate := self.options.dropout):
+            seen = latent * dropout.uniform(*latent.shape[1:]).ge_(rate).div_(1 - rate)
+        return Output(latent, self.head(seen), log_density)

@@ -12,8 +12,13 @@ class StackedAdamW:
     tensors, and each replica then takes its own multiple of that update."""
 
     def __init__(
-        self, parameters: Iterable[nn.Parameter], learning_rates: Tensor, weight_decays: Tensor
+        self,
+        parameters: Iterable[nn.Parameter],
+        learning_rates: Tensor,
+        weight_decays: Tensor,
+        momentum: float = 0.9,
     ) -> None:
+        self._momentum = momentum
         self.parameters = list(parameters)
         for parameter in self.parameters:
             if parameter.shape[:1] != learning_rates.shape:
@@ -46,7 +51,7 @@ class StackedAdamW:
                 self._steps,
                 fused=True,
                 amsgrad=False,
-                beta1=0.9,
+                beta1=self._momentum,
                 beta2=0.999,
                 lr=1.0,
                 weight_decay=0.0,

@@ -5,7 +5,8 @@ With G groups weighted equally, the critic's cross-entropy CE gives a lower boun
     log G - CE <= JSD
 
 The model descends -log(1 - critic's probability of the true group) instead of -CE, whose
-gradient vanishes just when the critic is winning.
+gradient vanishes just when the critic is winning. The critic also pays for its slope (Mescheder
+et al. 2018); without that, it and the model chase each other in circles at high weights.
 """
 
 import math
@@ -21,6 +22,9 @@ from dmharness.contracts.method import Cloud, Method, Setup
 from dmharness.contracts.options import Search
 from dmharness.training.layers import perceptron
 
+SLOPE_POINTS = 64
+"""From each cloud. They stand in random order, and the penalty needs no precision."""
+
 
 class Adversarial(Method):
     """A group classifier, and the non-saturating loss against it."""
@@ -28,13 +32,15 @@ class Adversarial(Method):
     name = "adversarial"
 
     class Options(Method.Options):
-        weight: Annotated[float, Field(ge=0), Search(0.03, 10.0)] = 1.0
+        weight: Annotated[float, Field(ge=0), Search(0.05, 100.0)] = 0.5
         hidden: tuple[PositiveInt, ...] = (64, 64)
+        slope_penalty: Annotated[float, Field(ge=0)] = 0.02
 
     def __init__(self, options: Sequence[Options], setup: Setup) -> None:
         super().__init__(options, setup)
         widths = [setup.dimension, *options[0].hidden, setup.groups]
-        self.critic: torch.nn.Module = perceptron(widths, setup.randomness)
+        self.critic: torch.nn.Module = perceptron(widths, setup.randomness, leak=0.2)
+        self.slope_penalty = setup.per_replica([replica.slope_penalty for replica in options])
         # Clouds have a norm of about 1, while the initial weights expect that of each coordinate.
         self.gain = math.sqrt(setup.dimension)
 
@@ -44,10 +50,20 @@ class Adversarial(Method):
         sizes = [cloud.points.shape[1] for cloud in clouds]
         return torch.split(logits.mT.log_softmax(1), sizes, dim=2)
 
-    def critic_loss(self, clouds: Sequence[Cloud]) -> Tensor:
+    def lower_bound(self, clouds: Sequence[Cloud]) -> Tensor:
+        """On the JSD [R], in nats, if the critic was not trained on these points."""
         guesses = self._log_probabilities(clouds)
         own = [cloud.mean(guesses[group][:, group]) for group, cloud in enumerate(clouds)]
-        return -torch.stack(own).mean(0)
+        return math.log(len(clouds)) + torch.stack(own).mean(0)
+
+    def critic_loss(self, clouds: Sequence[Cloud]) -> Tensor:
+        parts = [self.gain * cloud.points[:, :SLOPE_POINTS] for cloud in clouds]
+        points = torch.cat(parts, 1).requires_grad_()
+        logits = torch.split(self.critic(points), [part.shape[1] for part in parts], dim=1)
+        # With two groups this is the log odds of each point's own group.
+        margins = [2 * (part[:, :, own] - part.mean(2)).sum() for own, part in enumerate(logits)]
+        (slopes,) = torch.autograd.grad(margins, points, create_graph=True)
+        return self.slope_penalty * slopes.square().sum(2).mean(1) - self.lower_bound(clouds)
 
     def penalty(self, clouds: Sequence[Cloud]) -> Tensor:
         mistaken = [
@@ -58,7 +74,7 @@ class Adversarial(Method):
 
     def divergence(self, clouds: Sequence[Cloud]) -> Tensor:
         # A critic that does worse than chance has been outrun; that is no sign of a better match.
-        return (math.log(len(clouds)) - self.critic_loss(clouds)).clamp(min=0)
+        return self.lower_bound(clouds).abs()
 
 
 @hookimpl

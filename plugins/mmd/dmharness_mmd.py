@@ -25,7 +25,7 @@ class MMD(PairwiseMethod):
 
     class Options(Method.Options):
         weight: Annotated[float, Field(ge=0), Search(0.1, 100.0)] = 3.0
-        bandwidth: Annotated[float, Field(gt=0), Search(0.2, 2.0)] = 0.5
+        bandwidth: Annotated[float, Field(gt=0), Search(0.3, 2.0)] = 0.5
 
     def __init__(self, options: Sequence[Options], setup: Setup) -> None:
         super().__init__(options, setup)

@@ -24,7 +24,7 @@ class Sinkhorn(PairwiseMethod):
     name = "sinkhorn"
 
     class Options(Method.Options):
-        weight: Annotated[float, Field(ge=0), Search(0.1, 100.0)] = 1.0
+        weight: Annotated[float, Field(ge=0), Search(0.05, 50.0)] = 0.5
         blur: Annotated[float, Field(gt=0), Search(0.05, 1.0)] = 0.05
         p: Literal[1, 2] = 2
 

@@ -8,6 +8,7 @@ prior is scored on z plus Gaussian noise, which bounds the JSD of the smoothed l
 """
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Annotated
 
 import torch
@@ -19,6 +20,9 @@ from dmharness.contracts.method import Cloud, Method, Need, Posterior, Setup
 from dmharness.contracts.options import Search
 from dmharness.training.layers import gaussian_log_density, perceptron
 
+PRIOR_PACE = 3.0
+"""The prior's parameters are scaled up by this, or it could not keep up with the latents."""
+
 
 class MixturePrior(nn.Module):
     def __init__(self, components: int, setup: Setup) -> None:
@@ -27,16 +31,20 @@ class MixturePrior(nn.Module):
         self.log_deviations = nn.Parameter(torch.zeros_like(self.means))
         self.logits = nn.Parameter(torch.zeros_like(self.means[:, :, 0]))
 
+    def components(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Means and log deviations [R, components, d], and log weights [R, components]."""
+        return PRIOR_PACE * self.means, PRIOR_PACE * self.log_deviations, self.logits.log_softmax(1)
+
     def forward(self, latent: Tensor) -> Tensor:
         """The log density [R, n] of points [R, n, d]."""
+        means, log_deviations, log_weights = self.components()
         # The square is expanded into products, so that no [R, n, components, d] tensor is formed.
-        inverse = torch.exp(-self.log_deviations)
-        at_origin = gaussian_log_density(self.means * inverse, self.log_deviations)
+        inverse = torch.exp(-log_deviations)
+        offsets = gaussian_log_density(means * inverse, log_deviations) + log_weights
         precision = inverse.square()
-        coefficients = torch.cat([self.means * precision, -0.5 * precision], 2)
+        coefficients = torch.cat([means * precision, -0.5 * precision], 2)
         powers = torch.cat([latent, latent.square()], 2)
-        offsets = (at_origin + self.logits.log_softmax(1))[:, :, None]
-        return torch.baddbmm(offsets, coefficients, powers.mT).logsumexp(1)
+        return torch.baddbmm(offsets[:, :, None], coefficients, powers.mT).logsumexp(1)
 
 
 class Decoder(nn.Module):
@@ -60,12 +68,12 @@ class VAUB(Method):
     needs = frozenset({Need.POSTERIOR})
 
     class Options(Method.Options):
-        weight: Annotated[float, Field(ge=0), Search(0.003, 3.0)] = 0.1
-        beta: Annotated[float, Field(gt=0), Search(0.3, 100.0)] = 1.0
-        noise: Annotated[float, Field(ge=0)] = 0.0
+        weight: Annotated[float, Field(ge=0), Search(3e-5, 3.0)] = 0.001
+        beta: Annotated[float, Field(gt=0), Search(0.05, 5.0)] = 1.0
+        noise: Annotated[float, Field(ge=0), Search(0.0, 1.0, log=False)] = 0.0
         components: PositiveInt = 10
         hidden: tuple[PositiveInt, ...] = (64,)
-        min_deviation: Annotated[float, Field(gt=0)] = 0.2
+        min_deviation: Annotated[float, Field(gt=0)] = 1.0
         """Indicators and blank pixels would otherwise drive the likelihood to infinity."""
 
     def __init__(self, options: Sequence[Options], setup: Setup) -> None:
@@ -76,9 +84,9 @@ class VAUB(Method):
         self.noisy = any(replica.noise for replica in options)
         self.randomness = setup.randomness
         self.prior = MixturePrior(shared.components, setup)
-        self.decoders = nn.ModuleList(
-            Decoder(shared.hidden, shared.min_deviation, setup) for _ in range(setup.groups)
-        )
+        # Decoders that start alike begin by giving a latent the same meaning in every group.
+        decoder = Decoder(shared.hidden, shared.min_deviation, setup)
+        self.decoders = nn.ModuleList(deepcopy(decoder) for _ in range(setup.groups))
 
     def penalty(self, clouds: Sequence[Cloud]) -> Tensor:
         losses = []

@@ -1,4 +1,4 @@
-"""Unsupervised domain adaptation: match the latents of a labelled source and an unlabelled target."""
+"""Domain adaptation: match the latents of a labelled source and an unlabelled target."""
 
 from dataclasses import replace
 from typing import ClassVar
@@ -66,13 +66,19 @@ class Adaptation(Task):
         "constant": "Always predicts the source's most common class.",
         "target-trained": "The same model trained on the target's labels, untuned.",
     }
-    defaults: ClassVar = {"train": {"steps": 1000, "batch_size": 128}}
+    defaults: ClassVar = {
+        "model": {"layer_norm": True, "dropout": 0.0},
+        "train": {"steps": 2000, "batch_size": 128, "weight_decay": 0.1},
+    }
 
     def offers(self) -> frozenset[Need]:
         return frozenset({Need.POSTERIOR})
 
     def selection_rule(self) -> str:
-        return "TODO"
+        return (
+            "the highest source validation accuracy plus the mutual information between target "
+            "validation rows and their predictions, as a share of its maximum; no target label"
+        )
 
     def prepare(self, data: Data, seed: int, validation_fraction: float) -> Problem:
         source, target = data.source, _target(data)
@@ -99,6 +105,8 @@ class Adaptation(Task):
         return [batch.latent_clouds()]
 
     def score(self, validation: Predictions) -> float:
+        # Source accuracy alone would pick no matching. The information is high only where target
+        # predictions are confident and also spread over the classes.
         probs = _domain(validation, TARGET).probs
         classes = probs.shape[1]
         information = entropy(probs.mean(0), base=classes) - entropy(probs.T, base=classes).mean()

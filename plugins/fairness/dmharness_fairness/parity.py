@@ -31,17 +31,19 @@ def ratio_and_error(predictions: Predictions) -> tuple[float, float]:
 def with_group_thresholds(validation: Predictions, test: Predictions, ratio: float) -> Predictions:
     """`test` with a threshold for each group, the most accurate on validation at that DP ratio."""
     margins = np.diff(validation.logits)[:, 0]
-    thresholds, gains = [], []
+    thresholds, rates, gains = [], [], []
     for group in range(validation.groups.max() + 1):
         rows = np.flatnonzero(validation.groups == group)
         rows = rows[np.argsort(-margins[rows])]
         accepted = np.rint(RATE_GRID * len(rows)).astype(np.int64)
         thresholds.append(np.append(margins[rows], -np.inf)[accepted])
+        rates.append(accepted / len(rows))
         gains.append(np.append(0, np.cumsum(2 * validation.labels[rows] - 1))[accepted])
-    # Row i allows the rates from `ratio` times the i-th up to the i-th.
-    allowed = (RATE_GRID[:, None] >= RATE_GRID) & (ratio * RATE_GRID[:, None] <= RATE_GRID)
+    # [groups, ceilings, thresholds]: a group's rate lies between `ratio` times a ceiling and it.
+    realised, ceilings = np.array(rates)[:, None, :], RATE_GRID[:, None]
+    allowed = (ratio * ceilings <= realised) & (realised <= ceilings)
     candidates = np.where(allowed, np.array(gains)[:, None, :], -np.inf)
-    rates = candidates[:, candidates.max(2).sum(0).argmax()].argmax(1)
-    chosen = np.array(thresholds)[np.arange(len(rates)), rates]
+    best = candidates[:, candidates.max(2).sum(0).argmax()].argmax(1)
+    chosen = np.array(thresholds)[np.arange(len(best)), best]
     accept = np.diff(test.logits)[:, 0] > chosen[test.groups]
     return test.with_logits(np.eye(2)[accept.astype(np.int64)])

@@ -53,6 +53,11 @@ class Fairness(Task):
         "It needs the sensitive attribute at prediction time.",
     }
 
+    defaults: ClassVar = {
+        "model": {"latent": 16},
+        "train": {"steps": 1200, "batch_size": 512, "ramp": 0.5},
+    }
+
     class Options(Task.Options):
         sensitive: str | Annotated[tuple[str, ...], Field(min_length=1)] = "sex"
         """A column, or several whose combinations form the groups."""

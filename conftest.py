@@ -1,0 +1,156 @@
+"""Fixtures for the core's tests and the plugins': small datasets, and training without a spec."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import integrate, stats
+
+from dmharness.contracts.data import Data, Dataset, Domain, Rows
+from dmharness.contracts.method import Setup
+from dmharness.data.files import load_datasets
+from dmharness.evaluation.prediction import predict
+from dmharness.registry import Registry
+from dmharness.spec.resolve import plan
+from dmharness.training.loop import Replica, Trainer
+from dmharness.training.randomness import Randomness
+
+
+def toy_datasets():
+    """Local classes, so that they reach worker processes by value."""
+
+    class Toy(Dataset):
+        """`proxy` gives away `sex`, and the label depends on both."""
+
+        name = "toy"
+
+        def load(self, paths):
+            generator = np.random.default_rng(0)
+
+            def rows(count):
+                male = generator.random(count) < 0.65
+                skill, proxy = generator.normal(size=count), generator.normal(2.0 * male, 0.7)
+                frame = pd.DataFrame({"skill": skill, "proxy": proxy})
+                frame["sex"] = np.where(male, "m", "f")
+                frame["region"] = generator.choice(["north", "south", "east"], count)
+                labels = 2 * skill + 2 * male + generator.logistic(size=count) > 1.5
+                return Rows(frame, labels.astype(np.int64))
+
+            return Data(("no", "yes"), Domain("toy", rows(1500), rows(600)))
+
+    class Shifted(Dataset):
+        """Three clusters, which the target moves sideways."""
+
+        name = "shifted"
+
+        def load(self, paths):
+            generator = np.random.default_rng(0)
+
+            def rows(count, shift):
+                labels = generator.integers(3, size=count)
+                points = 3 * np.eye(3, 5)[labels] + generator.normal(size=(count, 5)) + shift
+                return Rows(points.astype(np.float32), labels)
+
+            source = Domain("here", rows(800, 0), rows(200, 0))
+            shift = np.array([2, 0, 0, 2, 0])
+            return Data(
+                ("a", "b", "c"), source, Domain("there", rows(600, shift), rows(200, shift))
+            )
+
+    return [Toy, Shifted]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread():
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def toys():
+    return toy_datasets()
+
+
+@pytest.fixture(scope="session")
+def installed(toys):
+    registry = Registry.discover()
+    for dataset in toys:
+        registry.add(dataset)
+    return registry
+
+
+@pytest.fixture(scope="session")
+def dataset(installed):
+    @cache
+    def load(name):
+        return load_datasets([installed.datasets[name].plugin], None, pytest.fail)[name].data
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def cell_of(installed):
+    def cell_of(method, task, **sections):
+        spec = {"methods": [method], "tasks": [task], **sections}
+        return plan(spec, installed, say=pytest.fail).cells[-1]
+
+    return cell_of
+
+
+@dataclass
+class Session:
+    """A trainer with its data."""
+
+    trainer: Trainer
+    problems: dict
+    seeds: list
+
+    def predictions(self, split):
+        splits = {seed: getattr(problem, split) for seed, problem in self.problems.items()}
+        return predict(self.trainer.model, splits, self.seeds)
+
+
+@pytest.fixture(scope="session")
+def session_of(dataset):
+    def session_of(cell, replicas=((0, {}),), data=None, device="cpu"):
+        data = data or dataset(cell.table.dataset.name)
+        seeds = [seed for seed, _ in replicas]
+        problems = {seed: cell.table.default_task().prepare(data, seed, 0.2) for seed in seeds}
+        trainer = Trainer(
+            cell,
+            [Replica(*replica) for replica in replicas],
+            {seed: problem.train for seed, problem in problems.items()},
+            {seed: problem.validation for seed, problem in problems.items()},
+            len(data.classes),
+            torch.device(device),
+        )
+        return Session(trainer, problems, seeds)
+
+    return session_of
+
+
+@pytest.fixture(scope="session")
+def method_of(installed):
+    def method_of(name, dimension, groups=2, features=1, **options):
+        method = installed.methods[name].plugin
+        setup = Setup(dimension, groups, features, Randomness([0], "test", torch.device("cpu")))
+        return method([method.Options(**options)], setup)
+
+    return method_of
+
+
+@pytest.fixture(scope="session")
+def gaussian_jsd():
+    """By quadrature, in nats, for two normal distributions of one deviation."""
+
+    def gaussian_jsd(gap, deviation):
+        first, second = stats.norm(0, deviation), stats.norm(gap, deviation)
+
+        def integrand(z):
+            return first.pdf(z) * np.log(2 * first.pdf(z) / (first.pdf(z) + second.pdf(z)))
+
+        return integrate.quad(integrand, -8 * deviation, 8 * deviation)[0]
+
+    return gaussian_jsd

@@ -1,0 +1,78 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import dmharness
+from dmharness.contracts.task import UNLABELLED, Predictions
+from dmharness.errors import DataError
+
+TASK = {"task": "adaptation", "dataset": "shifted"}
+
+
+def with_shuffled_target_labels(data):
+    generator = np.random.default_rng(0)
+    train, test = (
+        replace(rows, labels=generator.permutation(rows.labels))
+        for rows in (data.target.train, data.target.test)
+    )
+    return replace(data, target=replace(data.target, train=train, test=test))
+
+
+@pytest.mark.parametrize("method", ["erm", "mmd", "sinkhorn", "adversarial", "vaub"])
+def test_shuffling_target_labels_leaves_the_weights(cell_of, session_of, dataset, method):
+    cell, data = cell_of(method, TASK, train={"steps": 30}), dataset("shifted")
+    trainers = [session_of(cell, data=d).trainer for d in (data, with_shuffled_target_labels(data))]
+    for trainer in trainers:
+        trainer.fit()
+    for first, second in zip(*(trainer.model.parameters() for trainer in trainers), strict=True):
+        assert torch.equal(first, second)
+
+
+def test_shuffling_target_labels_leaves_the_selected_trial(toys, tmp_path):
+    class Shuffled(toys[1]):
+        def load(self, paths):
+            return with_shuffled_target_labels(super().load(paths))
+
+    spec = {"methods": ["mmd"], "tasks": [TASK], "seeds": 1, "trials": 10, "train": {"steps": 30}}
+    trials, selected = [], []
+    for dataset in (toys[1], Shuffled):
+        out = tmp_path / dataset.__name__
+        dmharness.run(spec, out, add=dataset, jobs=1, quiet=True)
+        trials.append(pd.read_csv(out / "trials.csv"))
+        (table,) = json.loads((out / "manifest.json").read_text())["tables"]
+        selected.append([cell for cell in table["cells"] if cell["role"] != "oracle"])
+    blind = ["weight", "train.learning_rate", "steps", "selection_score", "selected"]
+    pd.testing.assert_frame_equal(trials[0][blind], trials[1][blind])
+    assert selected[0] == selected[1]
+    assert trials[0]["oracle_score"].max() > 0.7 > 0.5 > trials[1]["oracle_score"].max()
+    oracle = trials[0].groupby("method")["oracle_score"].idxmax()
+    assert trials[0].index[trials[0]["oracle_selected"]].tolist() == oracle.tolist()
+
+
+def test_no_target_label_reaches_training_or_validation(cell_of, dataset):
+    problem = cell_of("erm", TASK).table.default_task().prepare(dataset("shifted"), 0, 0.2)
+    for split in (problem.train, problem.validation):
+        assert ((split.labels == UNLABELLED) == (split.groups == 1)).all()
+    assert problem.withheld_labels.min() == problem.test.labels.min() == 0
+
+
+def test_the_score_wants_confident_and_varied_target_predictions(cell_of):
+    task, classes = cell_of("erm", TASK).table.default_task(), np.arange(30) % 3
+    labels, groups = np.r_[classes, np.full(30, UNLABELLED)], np.repeat([0, 1], 30)
+
+    def score(target_logits):
+        logits = np.r_[np.eye(3)[classes], target_logits]
+        return task.score(Predictions(logits, logits, labels, groups))
+
+    assert score(50 * np.eye(3)[classes]) == pytest.approx(2)
+    assert score(50 * np.eye(3)[0 * classes]) == pytest.approx(1)
+    assert score(np.zeros((30, 3))) == pytest.approx(1)
+
+
+def test_data_without_a_target_is_refused(cell_of, dataset):
+    with pytest.raises(DataError, match="source and a target"):
+        cell_of("erm", TASK).table.default_task().prepare(dataset("toy"), 0, 0.2)

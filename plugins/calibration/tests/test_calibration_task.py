@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics.pairwise import rbf_kernel
+
+import dmharness
+from dmharness.contracts.task import Batch, Predictions
+
+
+@pytest.fixture
+def task(cell_of):
+    entry = {"task": "calibration", "dataset": "toy", "input_scale": 0.8}
+    return cell_of("erm", entry).table.default_task()
+
+
+def forecasts(seed, temperature, count=20_000):
+    """Logits that are `temperature` times too large."""
+    generator = np.random.default_rng(seed)
+    log_odds = generator.normal(0, 2, count)
+    labels = (generator.logistic(size=count) < log_odds).astype(int)
+    logits = np.c_[np.zeros(count), temperature * log_odds]
+    return Predictions(logits, logits, labels, np.zeros_like(labels))
+
+
+def test_mmd_on_the_clouds_is_one_gram_matrix_of_residuals(task):
+    torch.manual_seed(0)
+    inputs, logits, labels = torch.randn(1, 30, 5), torch.randn(1, 30, 3), torch.randint(3, (1, 30))
+    ((forecast, truth),) = task.clouds(Batch(inputs, labels, inputs, logits, None, [30]))
+    value = dmharness.divergences.mmd(
+        forecast.points,
+        truth.points,
+        0.7,
+        x_weights=forecast.weights,
+        x_rows=forecast.rows,
+        y_rows=truth.rows,
+    )
+
+    x = inputs[0].numpy() - inputs[0].numpy().mean(0)
+    x *= 0.8 / np.sqrt((x**2).sum(1).mean())
+    residuals = logits[0].softmax(1).numpy() - np.eye(3)[labels[0]]
+    gamma = 0.5 / 0.7**2
+    terms = rbf_kernel(x, gamma=gamma) * (residuals @ residuals.T) * (1 - np.exp(-gamma))
+    assert value.item() == pytest.approx(terms[~np.eye(30, dtype=bool)].mean(), rel=1e-3)
+
+
+def test_the_temperature_comes_from_validation_and_keeps_accuracy(task):
+    columns = task.metrics(forecasts(0, 3), forecasts(1, 3))
+    assert columns["temperature"] == pytest.approx(3, rel=0.05)
+    assert columns["ece_scaled"] < 0.015 < 0.1 < columns["ece"]
+    assert columns["accuracy_scaled"] == columns["accuracy"]
+    assert task.metrics(forecasts(0, 3), forecasts(2, 0.5))["temperature"] == columns["temperature"]
+
+
+def test_a_constant_forecast_wins_on_ece_but_is_not_selected(task):
+    useful, constant = forecasts(0, 1.5), forecasts(0, 0)
+    assert task.metrics(constant, constant)["ece"] < task.metrics(useful, useful)["ece"]
+    assert task.score(useful) > task.score(constant)
+
+
+def test_perfect_calibration_scores_what_true_probabilities_do(task):
+    samples = [forecasts(seed, 1, 3000) for seed in range(60)]
+    actual = np.mean([dmharness.metrics.ece(sample.probs, sample.labels) for sample in samples])
+    reference = task.reference_metrics(samples[0], samples[1])["perfect-calibration"]
+    assert reference["ece"] == pytest.approx(actual, rel=0.15)
+
+
+def test_the_measures_see_overconfidence_and_its_cure(task):
+    compared = task.measured(forecasts(0, 5), forecasts(1, 5))
+    raw, scaled = (dmharness.measure(m.points, m.groups, m.whiten) for m in compared.values())
+    assert raw.probe_auc > 0.55
+    assert scaled.probe_auc == pytest.approx(0.5, abs=0.02)

@@ -1,0 +1,42 @@
+import textwrap
+
+import pytest
+
+import dmharness
+
+
+@pytest.fixture
+def spec():
+    return {
+        "name": "small",
+        "seeds": 2,
+        "trials": 3,
+        "methods": ["mmd", "vaub"],
+        "tasks": [{"task": "fairness", "dataset": "toy", "site": "logit"}],
+        "train": {"steps": 15, "batch_size": 64},
+    }
+
+
+@pytest.fixture
+def run(toys, tmp_path, monkeypatch):
+    """Runs in this process unless told otherwise, and stores results without drawing pages."""
+    monkeypatch.setattr("dmharness.reporting.leaderboard.write", lambda folder: [])
+
+    def run(spec, out="out", add=(), jobs=1, **options):
+        return dmharness.run(spec, tmp_path / out, add=[*toys, *add], jobs=jobs, **options)
+
+    return run
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, text):
+        (tmp_path / name).write_text(textwrap.dedent(text))
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def untimed():
+    return lambda frame: frame.drop(columns=frame.filter(like="_seconds").columns)

@@ -1,0 +1,164 @@
+import json
+import os
+
+import pandas as pd
+import pytest
+import torch
+
+import dmharness
+from dmharness import records
+from dmharness.errors import DataError, UserError
+from dmharness.execution import output
+from dmharness.execution.workers import worker_devices
+
+
+def statuses(results):
+    own = results[results["role"] != "reference"]
+    return dict(zip(own["method"], own["status"], strict=True))
+
+
+def test_the_stored_files_agree_with_each_other(run, spec, tmp_path):
+    results = run(spec)
+    trials = pd.read_csv(tmp_path / "out/trials.csv")
+    (table,) = json.loads((tmp_path / "out/manifest.json").read_text())["tables"]
+    assert tuple(results)[: len(records.RESULT_COLUMNS)] == records.RESULT_COLUMNS
+    assert results.groupby(["method", "role"])["seed"].agg(list).to_dict() == {
+        ("erm", "baseline"): [0, 1],
+        ("constant", "reference"): [0, 1],
+        ("group-thresholds", "reference"): [0, 1],
+        ("mmd", "method"): [0, 1],
+        ("vaub", "method"): [0, 1],
+    }
+    assert statuses(results) == {"erm": "ok", "mmd": "ok", "vaub": "skipped"}
+    assert "logit site does not offer" in results.query("method == 'vaub'")["reason"].iloc[0]
+    assert results.query("method == 'constant'")["dp_ratio"].isna().all()
+
+    mmd = trials.query("method == 'mmd'").set_index("trial")
+    best = mmd["selection_score"].idxmax()
+    assert mmd.index[mmd["selected"]].tolist() == [best] == [table["cells"][1]["trial"]]
+    assert results.query("method == 'mmd'")["weight"].tolist() == [mmd.loc[best, "weight"]] * 2
+    assert table["cells"][1]["hyperparameters"]["method.bandwidth"] == pytest.approx(
+        mmd.loc[best, "method.bandwidth"]
+    )
+
+
+def test_stated_values_are_fixed_and_no_trials_means_defaults(run, spec, tmp_path):
+    spec |= {"methods": [{"method": "mmd", "weight": 7, "label": "007"}]}
+    assert set(run(spec).query("method == '007'")["weight"]) == {7}
+    trials = pd.read_csv(tmp_path / "out/trials.csv").query("role == 'method'")
+    assert (trials["weight"].tolist(), trials["method.bandwidth"].nunique()) == ([7] * 3, 3)
+    assert statuses(run(spec | {"trials": 0})) == {"erm": "ok", "007": "ok"}
+    assert pd.read_csv(tmp_path / "out/trials.csv").empty
+
+
+def test_test_labels_change_no_choice(run, spec, toys, tmp_path):
+    class Flipped(toys[0]):
+        name = "flipped"
+
+        def load(self, paths):
+            data = super().load(paths)
+            data.source.test.labels[:] = 1 - data.source.test.labels
+            return data
+
+    spec["tasks"] = [{"task": ["fairness", "calibration"], "dataset": ["toy", "flipped"]}]
+    results = run(spec | {"methods": ["mmd"], "seeds": 1}, add=[Flipped])
+    toy, flipped = (
+        results[results["dataset"] == name].reset_index() for name in ("toy", "flipped")
+    )
+    chosen = ["weight", "steps", "selection_score", "temperature"]
+    pd.testing.assert_frame_equal(toy[chosen], flipped[chosen])
+    assert (toy["accuracy"] + flipped["accuracy"]).dropna().tolist() == pytest.approx([1] * 7)
+
+
+def test_workers_and_other_methods_do_not_change_a_result(run, spec, untimed):
+    scale = 2.0
+
+    @dmharness.divergence
+    def gap(x, y):
+        return scale * (x.mean(0) - y.mean(0)).square().sum()
+
+    alone = run(spec | {"methods": ["gap"]}, "alone", add=[gap])
+    shared = run(spec | {"methods": ["sinkhorn", "gap"]}, "shared", add=[gap], jobs=2)
+    assert set(shared["status"]) == {"ok"}
+    shared = shared[shared["method"] != "sinkhorn"].reset_index(drop=True)
+    pd.testing.assert_frame_equal(untimed(alone), untimed(shared), check_exact=True)
+
+
+def test_a_cell_that_raises_or_turns_nan_fails_alone(run, spec, tmp_path):
+    @dmharness.divergence
+    def raises(x, y):
+        raise ImportError("No module\nnamed 'absent'")
+
+    @dmharness.divergence
+    def nan(x, y):
+        return x.sum() * torch.nan
+
+    results = run(spec, add=[raises, nan])
+    failed = results[results["status"] == "failed"]
+    assert statuses(results)["mmd"] == "ok"
+    assert dict(zip(failed["method"], failed["reason"], strict=True)) == {
+        "raises": "ImportError: No module named 'absent'",
+        "nan": "every trial failed; training diverged: the loss turned NaN or infinite",
+    }
+    assert failed[["accuracy", "weight"]].isna().all(axis=None)
+    assert "Traceback" in (tmp_path / "out/runs/fairness-toy-logit.raises.log").read_text()
+
+
+def test_a_worker_that_dies_fails_its_cell_alone(run, spec):
+    @dmharness.divergence
+    def dies(x, y):
+        os._exit(3)
+
+    results = run(spec | {"methods": ["dies", "mmd"]}, add=[dies], jobs=2)
+    assert statuses(results) == {"erm": "ok", "dies": "failed", "mmd": "ok"}
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        ({"sensitive": "Sex"}, r"tasks\[0\].*no column 'Sex'. The nearest is 'sex'"),
+        ({"sensitive": "skill"}, "rows, and needs at least"),
+        ({"train": {"validation_fraction": 0.001}}, "has 0 validation rows"),
+        ({"task": "adaptation"}, "a source and a target"),
+    ],
+)
+def test_unfit_data_is_refused_before_anything_is_written(run, spec, tmp_path, task, message):
+    with pytest.raises(DataError, match=message):
+        run(spec | {"tasks": [{"task": "fairness", "dataset": "toy", **task}]})
+    assert not (tmp_path / "out").exists()
+
+
+def test_missing_data_names_the_flag_that_runs_the_rest(run, spec, toys):
+    from dmharness.contracts.data import DataFile
+
+    class Absent(toys[0]):
+        name, files = "absent", (DataFile("absent/rows.csv", "0" * 64),)
+
+    spec["tasks"] = [{"task": "calibration", "dataset": ["absent", "toy"]}]
+    with pytest.raises(DataError, match=r"(?s)absent/rows.csv.*add: --only calibration-toy$"):
+        run(spec, add=[Absent])
+    results = run(spec, add=[Absent], only="calibration-toy")
+    assert set(results.query("status == 'ok'")["dataset"]) == {"toy"}
+
+
+def test_someone_elses_readme_is_not_replaced(run, spec, write, tmp_path):
+    write("README.md", "mine")
+    with pytest.raises(UserError, match="not written by dmharness"):
+        run(spec, ".")
+    assert (tmp_path / "README.md").read_text() == "mine"
+
+
+def test_a_second_run_on_one_folder_is_refused(run, spec, tmp_path):
+    with output.claim(tmp_path / "out"), pytest.raises(UserError, match="Another run"):
+        run(spec)
+
+
+def test_auto_takes_each_gpu_and_otherwise_the_cpu(monkeypatch):
+    for cards, expected in ((2, ["cuda:0", "cuda:1"]), (0, ["cpu"] * 3)):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda cards=cards: cards)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda cards=cards: cards > 0)
+        monkeypatch.setattr("loky.cpu_count", lambda: 3)
+        assert list(map(str, worker_devices("auto", None))) == expected
+        assert list(map(str, worker_devices("cpu", 1))) == ["cpu"]
+    with pytest.raises(UserError, match="no usable GPU"):
+        worker_devices("cuda", None)

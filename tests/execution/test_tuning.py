@@ -1,0 +1,39 @@
+import math
+
+import numpy as np
+
+from dmharness.contracts.options import Search
+from dmharness.execution.tuning import propose
+
+SPACE = {"weight": Search(0.01, 100), "noise": Search(0, 1, log=False)}
+
+
+def search(objective, rounds):
+    history = []
+    for _ in range(rounds):
+        history += [(values, objective(**values)) for values in propose(SPACE, history, 8)]
+    return history
+
+
+def test_the_first_round_covers_every_range_evenly():
+    trials = propose(SPACE, [], 4)
+    assert sorted(math.floor(math.log10(trial["weight"])) for trial in trials) == [-2, -1, 0, 1]
+    assert sorted(math.floor(4 * trial["noise"]) for trial in trials) == [0, 1, 2, 3]
+
+
+def test_later_rounds_close_in_on_the_best_values():
+    history = search(lambda weight, noise: -abs(math.log10(weight) - 1.2), rounds=4)
+    scores = np.reshape([score for _, score in history], (4, 8))
+    assert scores[-1].mean() > scores[0].mean() / 3
+    assert scores.max() > -0.05
+
+
+def test_tuning_leaves_a_region_where_trials_fail():
+    history = search(lambda weight, noise: math.nan if weight > 1 else -noise, rounds=6)
+    assert sum(math.isnan(score) for _, score in history[8:]) < 10
+
+
+def test_proposals_depend_on_the_history_alone_and_never_repeat():
+    history = search(lambda weight, noise: -weight, rounds=3)
+    assert propose(SPACE, history[:16], 8) == [values for values, _ in history[16:]]
+    assert len({values["weight"] for values, _ in history}) == 24

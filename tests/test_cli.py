@@ -1,0 +1,144 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from rich.console import Console
+
+from dmharness import cli
+from dmharness.execution.runner import Run
+
+SPEC = """\
+seeds: 2
+trials: 0
+methods: [mmd, vaub]
+tasks:
+  - {task: calibration, dataset: adult}
+train: {steps: 10}
+"""
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.yaml").write_text(SPEC)
+
+    def command(*arguments):
+        monkeypatch.setattr(sys, "argv", ["dmharness", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return command
+
+
+def test_run_then_leaderboard_then_check(command, tmp_path):
+    status, out, err = command("run", "mine.yaml", "--jobs", "1")
+    assert status == 0
+    assert re.search(r"^\[2/4\] calibration-adult/erm: 2 runs in .*, about .* left$", err, re.M)
+    assert "\x1b" not in err
+    assert out.startswith("For calibration on adult")
+    page = tmp_path / "leaderboard/mine/README.md"
+    written = page.read_text()
+    assert "vaub needs a sampled latent" in written
+    assert command("leaderboard", "leaderboard/mine", "--check")[0] == 0
+
+    page.write_text(written.replace("0.", "1.", 1))
+    status, _, err = command("leaderboard", "leaderboard/mine", "--check")
+    assert (status, "README.md is stale" in err) == (1, True)
+    assert command("leaderboard", "leaderboard/mine")[0] == 0
+    assert page.read_text() == written
+
+
+def test_a_failed_cell_gives_status_1_after_the_others_finish(command, tmp_path):
+    plugin = "import dmharness\n@dmharness.divergence\ndef broken(x, y): return 1 / 0\n"
+    (tmp_path / "mine.py").write_text(plugin)
+    status, _, err = command("run", "mine.yaml", "--jobs", "1", "--add", "mine.py", "--out", "o")
+    assert status == 1
+    assert "calibration-adult/broken failed: ZeroDivisionError" in err
+    assert "Traceback" not in err
+    results = pd.read_csv(tmp_path / "o/results.csv")
+    assert results.query("method == 'mmd'")["status"].tolist() == ["ok", "ok"]
+    assert command("leaderboard", "o", "--check")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("steps", "stpes", r"mine.yaml, line 6.*stpes.*nearest is 'steps'"),
+        ("mmd", "mdd", r"mine.yaml, line 3.*mdd.*nearest is 'mmd'"),
+        ("seeds: 2", "seeds: two", r"mine.yaml, line 1.*whole number"),
+        ("trials", "seeds", r"mine.yaml, line 2.*seeds"),
+        ("mmd, vaub", "", r"mine.yaml, line 3.*empty"),
+        ("calibration,", "fairness, sensitive: rase,", r"mine.yaml, line 5.*nearest is 'race'"),
+    ],
+)
+def test_a_bad_spec_gives_status_2_and_writes_nothing(command, tmp_path, old, new, message):
+    (tmp_path / "mine.yaml").write_text(SPEC.replace(old, new))
+    status, _, err = command("run", "mine.yaml")
+    assert status == 2
+    assert re.search(message, err)
+    assert not (tmp_path / "leaderboard").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "absent.yaml"], "absent.yaml"),
+        (["run", "mine.yaml", "--only", "mdm"], "nearest is 'mmd'"),
+        (["run", "mine.yaml", "--device", "gpu"], "unknown device 'gpu'"),
+        (["run", "mine.yaml", "--jobs", "0"], "at least 1"),
+        (["run", "mine.yaml", "--out", "mine.yaml"], "Cannot write to mine.yaml"),
+        (["leaderboard", "."], "manifest.json does not exist"),
+    ],
+)
+def test_bad_usage_gives_status_2(command, arguments, message):
+    status, _, err = command(*arguments)
+    assert (status, message in err) == (2, True)
+
+
+def test_list_names_each_plugin_with_its_package(command):
+    status, out, _ = command("list")
+    assert status == 0
+    for kind, name in (("method", "vaub"), ("task", "fairness"), ("dataset", "mnist-usps")):
+        assert re.search(rf"^{kind} +{name} +dmharness", out, re.M)
+
+
+@pytest.mark.parametrize("name", ["quick", "full"])
+def test_the_shipped_specs_hold_the_papers_grid(command, name):
+    status, out, _ = command("run", f"specs/{name}.yaml", "--dry-run")
+    cells = [line for line in out.splitlines() if re.match(r"\S+/\S+: ", line)]
+    assert (status, len(cells), out.count("/erm: "), out.count("skipped")) == (0, 20, 4, 2)
+
+
+def test_a_terminal_gets_bars_with_the_time_left(command, tmp_path, capsys):
+    console = Console(force_terminal=True, width=120)
+    Run("mine.yaml", [], ["erm"], console).execute(None, None, 1, "cpu")
+    assert re.search(r"all runs .*━.*2/2.* about 0:00:00 left", capsys.readouterr().out)
+
+
+def test_help_imports_no_heavy_library():
+    arguments = [sys.executable, "-X", "importtime", "-m", "dmharness", "--help"]
+    finished = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "leaderboard" in finished.stdout
+    assert not re.search(r"\| +(torch|numpy|pandas)$", finished.stderr, re.M)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="uses process groups")
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_run_leaves_no_worker_and_no_lock(command, tmp_path, stop):
+    (tmp_path / "mine.yaml").write_text(SPEC.replace("seeds: 2", "seeds: 10"))
+    arguments = [sys.executable, "-m", "dmharness", "run", "mine.yaml", "--jobs", "2"]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("["))
+        process.send_signal(stop)
+        # The pipe closes only when the workers, which share it, have gone too.
+        rest = process.communicate(timeout=30)[1]
+    if stop == signal.SIGINT:
+        assert (process.returncode, "Traceback" in rest) == (130, False)
+    status, _, err = command("run", "mine.yaml", "--jobs", "1")
+    assert status == 0
+    assert re.search(r"; [1-9]\d* were already stored", err)
