@@ -2,14 +2,38 @@
 
 import time
 from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cache
 from statistics import geometric_mean, median
 
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 
-RATIOS = pytest.StashKey[dict]()
+from .contest import NEVER_STOP, TABLES, Contest
+
+LINES = pytest.StashKey[dict]()
 FEWEST_ROUNDS = 3
 SECONDS_PER_CASE = 0.3
+
+
+@dataclass
+class Line:
+    """A case in the closing summary."""
+
+    ratio: float | None = None
+    seconds: tuple[float, float] | None = None  # ours, theirs
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self):
+        parts = [] if self.ratio is None else [f"{self.ratio:6.1f}x"]
+        if self.seconds:
+            parts.append("{} against {}".format(*map(duration, self.seconds)))
+        return "   ".join(parts + self.notes)
+
+
+def duration(seconds):
+    return f"{seconds:7.2f} s " if seconds >= 1 else f"{1000 * seconds:7.2f} ms"
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +41,8 @@ def _seeded_on_one_thread():
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    yield
+    with threadpool_limits(1):
+        yield
     torch.set_num_threads(threads)
 
 
@@ -28,29 +53,74 @@ def seconds(work):
 
 
 @pytest.fixture
-def compare(benchmark, request):
-    """Times `ours` and `baseline` in turn, and files the median ratio under `table`."""
+def line_of(request):
+    """The line of a case in a table of the summary, for notes."""
+    tables = request.config.stash.setdefault(LINES, defaultdict(lambda: defaultdict(Line)))
+    return lambda table, case: tables[table][case]
 
-    def run(table, case, ours, baseline):
-        ours()
-        rounds = max(FEWEST_ROUNDS, int(SECONDS_PER_CASE / seconds(baseline)))
+
+@pytest.fixture
+def compare(benchmark, line_of):
+    """Times `ours` and `baseline` in turn, and files the median ratio under `table`.
+
+    Each side's time is divided by its number of `models`. Work that is too long to repeat for a
+    warm-up states its `rounds`, and warms up by itself. Returns the line of the summary.
+    """
+
+    def run(table, case, ours, baseline, *, models=(1, 1), rounds=None, note=None):
+        if rounds is None:
+            ours()
+            rounds = max(FEWEST_ROUNDS, int(SECONDS_PER_CASE / seconds(baseline)))
         our_times, their_times = [], []
         benchmark.pedantic(
-            lambda: our_times.append(seconds(ours)),
-            setup=lambda: their_times.append(seconds(baseline)),
+            lambda: our_times.append(seconds(ours) / models[0]),
+            setup=lambda: their_times.append(seconds(baseline) / models[1]),
             rounds=rounds,
         )
-        ratio = median(theirs / own for own, theirs in zip(our_times, their_times, strict=True))
-        benchmark.extra_info["speedup"] = ratio
-        tables = request.config.stash.setdefault(RATIOS, defaultdict(dict))
-        tables[table][case] = ratio
+        line = line_of(table, case)
+        line.ratio = median(t / own for own, t in zip(our_times, their_times, strict=True))
+        line.seconds = median(our_times), median(their_times)
+        line.notes += [note] if note else []
+        benchmark.extra_info.update(speedup=line.ratio, seconds=line.seconds, notes=line.notes)
+        return line
 
     return run
 
 
+@pytest.fixture
+def _denormals_flushed():
+    """As in our workers. The baseline gets the same, so that denormals make up none of a ratio."""
+    torch.set_flush_denormal(True)
+    yield
+    torch.set_flush_denormal(False)
+
+
+@pytest.fixture(scope="session")
+def problem_of(cell_of, dataset):
+    @cache
+    def problem_of(name, seed):
+        table = cell_of("erm", TABLES[name]).table
+        fraction = table.train.values.validation_fraction
+        return table.default_task().prepare(dataset(table.dataset.name), seed, fraction)
+
+    return problem_of
+
+
+@pytest.fixture
+def contest_of(cell_of, problem_of, _denormals_flushed):
+    def contest_of(table, method, seeds, device="cpu"):
+        cell = cell_of(method, TABLES[table], train=NEVER_STOP)
+        return Contest(cell, {s: problem_of(table, s) for s in range(seeds)}, torch.device(device))
+
+    return contest_of
+
+
 def pytest_terminal_summary(terminalreporter, config):
-    for table, ratios in config.stash.get(RATIOS, {}).items():
+    for table, lines in config.stash.get(LINES, {}).items():
         terminalreporter.section(table)
-        summary = {"geometric mean": geometric_mean(ratios.values()), "least": min(ratios.values())}
-        for case, ratio in (ratios | summary).items():
-            terminalreporter.line(f"{case:<40}{ratio:6.1f}x")
+        ratios = [line.ratio for line in lines.values() if line.ratio is not None]
+        if len(ratios) > 1:
+            lines["geometric mean"] = Line(geometric_mean(ratios))
+            lines["least"] = Line(min(ratios))
+        for case, line in lines.items():
+            terminalreporter.line(f"{case:<32}{line}")

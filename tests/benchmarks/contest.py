@@ -1,0 +1,92 @@
+"""One cell, ready to be trained by the harness and by the baseline."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from dmharness.contracts.task import Split
+from dmharness.spec.cells import Cell
+from dmharness.training.loop import Replica, Trainer
+
+from . import baseline
+
+TABLES = {
+    "fairness": {"task": "fairness", "dataset": "adult"},
+    "calibration": {"task": "calibration", "dataset": "adult"},
+    "digits": {"task": "adaptation", "dataset": "mnist-digits"},
+}
+NEVER_STOP = {"patience": 1000}
+"""Train options under which every validation check is made, and none ends the training."""
+STACK = 8
+WARM_UP_STEPS = 3
+
+
+def _thinned(split, batch_size, divisor):
+    """The rows of that many times fewer validation batches."""
+    members = [np.flatnonzero(split.groups == group) for group in np.unique(split.groups)]
+    size = batch_size // len(members)
+    batches = min(baseline.VALIDATION_BATCHES, max(map(len, members)) // size)
+    kept = np.concatenate([rows[: size * max(round(batches / divisor), 1)] for rows in members])
+    return Split(split.inputs[kept], split.labels[kept], split.groups[kept])
+
+
+@dataclass(frozen=True)
+class Contest:
+    cell: Cell
+    problems: dict
+    """One for each seed, and so for each replica of our stack."""
+    device: torch.device
+
+    @property
+    def options(self):
+        return self.cell.table.train.values
+
+    def with_options(self, **changes):
+        train = replace(self.cell.table.train, values=self.options.model_copy(update=changes))
+        return replace(self, cell=replace(self.cell, table=replace(self.cell.table, train=train)))
+
+    def shortened(self, divisor):
+        """With fewer steps, and fewer validation rows so that the checks keep their share."""
+        problems = {
+            seed: replace(p, validation=_thinned(p.validation, self.options.batch_size, divisor))
+            for seed, p in self.problems.items()
+        }
+        steps = math.ceil(self.options.steps / divisor)
+        return replace(self, problems=problems).with_options(steps=steps)
+
+    def splits(self, name):
+        return {seed: getattr(problem, name) for seed, problem in self.problems.items()}
+
+    def trainer(self):
+        return Trainer(
+            self.cell,
+            [Replica(seed, {}) for seed in self.problems],
+            self.splits("train"),
+            self.splits("validation"),
+            self.problems[0].classes,
+            self.device,
+        )
+
+    def ours(self):
+        """Every seed's model, as one stack."""
+        trainer = self.trainer()
+        trainer.fit()
+        self._synchronise()
+        return trainer.model
+
+    def theirs(self, seed=0):
+        network = baseline.Training(self.cell, {}, self.problems[seed], seed, self.device).fit()
+        self._synchronise()
+        return network
+
+    def warm_up(self):
+        """Pays for late imports and compilation, which a process pays for once."""
+        brief = self.shortened(self.options.steps / WARM_UP_STEPS).with_options(ramp=1.0)
+        brief.ours()
+        brief.theirs()
+
+    def _synchronise(self):
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
