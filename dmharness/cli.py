@@ -51,7 +51,9 @@ def run(
         list[str] | None,
         typer.Option(metavar="GLOB", help="Train only this task, dataset, method or table/method."),
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells and stop.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List the cells, estimate the time, and stop.")
+    ] = False,
 ) -> None:
     """Tune, train and evaluate every cell of a spec, and write its leaderboard."""
     from rich.console import Console
@@ -60,14 +62,8 @@ def run(
 
     job = Run(spec, add or [], only or [], Console(stderr=True))
     if dry_run:
-        for cell in job.chosen:
-            tuned = ", ".join(cell.search_space) if job.spec.trials else ""
-            work = (
-                f"{job.spec.trials} trials of {tuned}; " * bool(tuned) + f"{job.spec.seeds} seeds"
-            )
-            typer.echo(
-                f"{cell.name}: {f'skipped, {cell.skip_reason}' if cell.skip_reason else work}"
-            )
+        for line in job.preview(data_dir, jobs, device):
+            typer.echo(line)
         return
     try:
         finished = job.execute(out, data_dir, jobs, device)

@@ -102,5 +102,7 @@ class Manifest(Record):
     """Package and version for each `method:NAME`, `task:NAME` and `dataset:NAME`."""
     device: str
     precision: str
+    """Of the wide layers in training. Each table's `train` has its own."""
     trials_per_stack: int
-    seeds_per_stack: int
+    seeds_per_stack: dict[str, int]
+    """By table, for those that the last run trained."""

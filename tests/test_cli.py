@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+from collections import Counter
 
 import pandas as pd
 import pytest
@@ -108,10 +109,25 @@ def test_list_names_each_plugin_with_its_package(command):
 
 
 @pytest.mark.parametrize("name", ["quick", "full"])
-def test_the_shipped_specs_hold_the_papers_grid(command, name):
-    status, out, _ = command("run", f"specs/{name}.yaml", "--dry-run")
-    cells = [line for line in out.splitlines() if re.match(r"\S+/\S+: ", line)]
-    assert (status, len(cells), out.count("/erm: "), out.count("skipped")) == (0, 20, 4, 2)
+def test_the_shipped_specs_hold_the_papers_grid(name):
+    cells = Run(f"specs/{name}.yaml", [], [], Console()).cells
+    trained = Counter(cell.role for cell in cells if not cell.skip_reason)
+    assert (len(cells), trained) == (20, {"method": 14, "baseline": 4})
+
+
+def test_a_dry_run_lists_and_estimates_but_fetches_and_writes_nothing(
+    command, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path / "cache")
+    monkeypatch.setattr("pooch.retrieve", lambda *_, **__: pytest.fail("a download"))
+    both = SPEC.replace("train:", "  - {task: adaptation, dataset: mnist-usps}\ntrain:")
+    (tmp_path / "mine.yaml").write_text(both.replace("trials: 0", "trials: 40"))
+    status, out, _ = command("run", "mine.yaml", "--dry-run", "--data-dir", "data")
+    assert status == 0
+    assert "calibration-adult/erm: 40 trials of train.learning_rate; 2 seeds\n" in out
+    assert "calibration-adult/vaub: skipped" in out
+    assert re.search(r"leaves out mnist-usps.*\nAbout 0:\d\d:\d\d from scratch", out)
+    assert os.listdir(tmp_path) == ["mine.yaml"]
 
 
 def test_a_terminal_gets_bars_with_the_time_left(command, tmp_path, capsys):

@@ -31,7 +31,7 @@ class Posterior:
 
     sample: Tensor  # [R, n, latent], not normalised
     log_density: Tensor  # [R, n], log q(sample | inputs)
-    inputs: Tensor  # [R, n, features]
+    inputs: Tensor  # [R, n, features], in `Setup.dtype`
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,10 @@ class Cloud:
     posterior: Posterior | None = None
 
     def mean(self, values: Tensor) -> Tensor:
-        """The weighted mean over the points: [R, n] to [R]."""
-        return values.mean(1) if self.weights is None else (values * self.weights).sum(1)
+        """The weighted mean over the points: [R, n, ...] to [R, ...], as float32."""
+        if self.weights is None:
+            return values.sum(1).float() / values.shape[1]
+        return torch.einsum("rn...,rn->r...", values.float(), self.weights)
 
     def detach(self) -> "Cloud":
         weights = None if self.weights is None else self.weights.detach()
@@ -62,6 +64,8 @@ class Setup:
     """The width of `Posterior.inputs`."""
     randomness: Randomness
     """The source of initial weights and noise; the global generator would couple replicas."""
+    dtype: torch.dtype = torch.float32
+    """Clouds are float32. A method may cast to this on the way into its own layers."""
 
     def per_replica(self, values: Sequence[float]) -> Tensor:
         """An option's values as a tensor [R] on the training device."""
@@ -77,6 +81,9 @@ class Method(nn.Module, ABC):
 
     name: ClassVar[str]
     needs: ClassVar[frozenset[Need]] = frozenset()
+    replayable: ClassVar[bool] = False
+    """Whether a step can be recorded once and replayed: it runs the same tensor operations every
+    time, reads no value back to the host, and takes its noise from `Setup.randomness`."""
 
     class Options(base.Options):
         weight: Annotated[float, Field(ge=0), base.Search(0.01, 100.0)] = 1.0
@@ -114,6 +121,7 @@ class NoMatching(Method):
     """Empirical risk minimisation: the same model, trained on the task loss alone."""
 
     name = "erm"
+    replayable = True
 
     class Options(Method.Options):
         weight: float = 0.0

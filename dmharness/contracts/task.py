@@ -50,12 +50,17 @@ class Problem:
 class Batch:
     """The model's view of one step: R replicas, and n rows ordered by group."""
 
-    inputs: Tensor  # [R, n, ...]
+    model_inputs: Tensor  # [R, n, ...], in the precision of training
     labels: Tensor  # [R, n]
     latent: Tensor  # [R, n, latent]
     logits: Tensor  # [R, n, classes]
     log_density: Tensor | None  # [R, n], where the latent is sampled
     sizes: Sequence[int]  # rows of each group
+
+    @property
+    def inputs(self) -> Tensor:
+        """[R, n, features], as float32."""
+        return self.model_inputs.flatten(2).float()
 
     @property
     def probs(self) -> Tensor:
@@ -72,7 +77,7 @@ class Batch:
         points = centred * torch.rsqrt((variance + 1e-12) * centred.shape[2])
         if self.log_density is None:
             return [Cloud(part) for part in self.by_group(points)]
-        wholes = (points, self.latent, self.log_density, self.inputs.flatten(2))
+        wholes = (points, self.latent, self.log_density, self.model_inputs.flatten(2))
         return [
             Cloud(part, posterior=Posterior(*drawn))
             for part, *drawn in zip(*map(self.by_group, wholes), strict=True)
@@ -123,6 +128,8 @@ class Task(ABC):
     """Name and description of the rows from `reference_metrics` and `oracle_data`."""
     defaults: ClassVar[Mapping[str, Mapping[str, object]]] = {}
     """Values under "model" and "train" that suit this task. Anything in the spec overrides them."""
+    replayable: ClassVar[bool] = False
+    """As `Method.replayable`, for `clouds`."""
 
     class Options(base.Options):
         """A field named `site` becomes part of the table's name."""

@@ -40,11 +40,15 @@ class MissingData(DataError):
 
 
 def load_datasets(
-    datasets: Iterable[type[Dataset]], data_dir: Path | None, say: Callable[[str], None]
+    datasets: Iterable[type[Dataset]],
+    data_dir: Path | None,
+    say: Callable[[str], None],
+    *,
+    download: bool = True,
 ) -> dict[str, LoadedDataset]:
     """Each dataset by name. None is loaded until the files of all are at hand."""
     by_name = {dataset.name: dataset for dataset in datasets}
-    found = _find_files(by_name.values(), _Finder(data_dir, say))
+    found = _find_files(by_name.values(), _Finder(data_dir, say, download))
     return {name: _load(dataset, found[name]) for name, dataset in by_name.items()}
 
 
@@ -81,12 +85,12 @@ class _Unavailable(Exception):
 class _Finder:
     """Looks in the data folder, then in the cache folder, then at the publisher's."""
 
-    def __init__(self, data_dir: Path | None, say: Callable[[str], None]) -> None:
+    def __init__(self, data_dir: Path | None, say: Callable[[str], None], download: bool) -> None:
         self.cache = platformdirs.user_cache_path("dmharness")
         self.folder = Path(data_dir or os.environ.get("DMHARNESS_DATA") or self.cache).expanduser()
         if os.path.isfile(self.folder):
             raise DataError(f"The data folder {self.folder} is a file.")
-        self.say = say
+        self.say, self.download = say, download
         self.dead_hosts: dict[str, str] = {}
 
     def find(self, file: DataFile) -> _Copy:
@@ -108,7 +112,7 @@ class _Finder:
         return "\n    ".join(lines)
 
     def _download(self, file: DataFile) -> Path:
-        if file.url is None:
+        if file.url is None or not self.download:
             raise _Unavailable("it is not in the data folder")
         host = urlsplit(file.url).netloc
         if host not in self.dead_hosts:

@@ -27,7 +27,7 @@ def encoded_splits(
     *,
     groups: tuple[Integers, Integers] | int = 0,
     encoder: Encoder | None = None,
-) -> tuple[list[Split], Encoder]:
+) -> tuple[tuple[Split, Split, Split], Encoder]:
     """The training, validation and test splits, and the encoder that made their inputs.
 
     `groups` holds the group of each training and each test row, or one group for them all.
@@ -37,8 +37,8 @@ def encoded_splits(
     if isinstance(groups, int):
         groups = np.full_like(train.labels, groups), np.full_like(test.labels, groups)
     encoder = encoder or fit_encoder(train, ~held_out)
-    splits = [
+    fitted, validation = (
         Split(encoder(train.features[rows]), train.labels[rows], groups[0][rows])
         for rows in (~held_out, held_out)
-    ]
-    return [*splits, Split(encoder(test.features), test.labels, groups[1])], encoder
+    )
+    return (fitted, validation, Split(encoder(test.features), test.labels, groups[1])), encoder

@@ -4,6 +4,9 @@ import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 
+import torch
+
+from dmharness.contracts.task import Problem
 from dmharness.execution.tuning import propose
 from dmharness.execution.work import Outcome, Stack
 from dmharness.records import Role
@@ -11,10 +14,26 @@ from dmharness.spec.cells import Cell, Hyperparameters
 from dmharness.training.loop import Replica
 
 TRIALS_PER_STACK = 8
+"""On every device, because a round's size is part of the search."""
 SEEDS_PER_STACK = 5
+MOST_SEEDS_ON_A_GPU = 32
+GPU_BYTES_PER_REPLICA = 256 << 20
+"""Beside its data: weights, activations and pairwise costs, with room to spare."""
 TUNING_SEED = 1_000_003
 """All trials share it, so that they differ in their hyperparameters alone. No final run has it,
 so that the luck of the selected trial does not reach the final validation scores."""
+
+
+def seeds_per_stack(problem: Problem, device: torch.device) -> int:
+    """A CPU gains nothing past a few replicas. A GPU takes as many as fit in half its memory."""
+    if device.type != "cuda":
+        return SEEDS_PER_STACK
+    # Each seed has its own copy of the data, and two while they are being joined.
+    needed = GPU_BYTES_PER_REPLICA + 2 * (
+        problem.train.inputs.nbytes + problem.validation.inputs.nbytes
+    )
+    available: int = torch.cuda.get_device_properties(device).total_memory // 2
+    return max(1, min(MOST_SEEDS_ON_A_GPU, available // needed))
 
 
 @dataclass(frozen=True)
@@ -44,6 +63,7 @@ class Campaign:
     trial_budget: int
     has_oracle: bool
     oracle_data: Sequence[str]
+    seeds_per_stack: int
     trials: list[Trial] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
 
@@ -103,5 +123,6 @@ class Campaign:
         self, row: Row, *, with_references: bool = False, oracle_data: str = ""
     ) -> list[tuple[Row, Stack]]:
         replicas = tuple(Replica(seed, row.hyperparameters) for seed in range(self.seeds))
-        blocks = (replicas[i : i + SEEDS_PER_STACK] for i in range(0, self.seeds, SEEDS_PER_STACK))
+        width = self.seeds_per_stack
+        blocks = (replicas[first : first + width] for first in range(0, self.seeds, width))
         return [(row, Stack(self.cell, block, with_references, oracle_data)) for block in blocks]

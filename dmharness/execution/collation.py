@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from dmharness.contracts.task import Problem, Split
 from dmharness.execution.campaign import TUNING_SEED, Campaign, Row
 from dmharness.execution.work import Outcome
 from dmharness.records import CellRecord, Role, TableRecord
 from dmharness.spec.cells import Cell, Hyperparameters, Table
+from dmharness.training import precision
 
 Line = dict[str, Any]
 
@@ -85,12 +87,13 @@ def finished(campaign: Campaign) -> CellReport:
     return report
 
 
-def table_record(table: Table, problem: Problem | None) -> TableRecord:
+def table_record(table: Table, problem: Problem | None, device: torch.device) -> TableRecord:
     """Without its cells. `problem` is None if the table's data was not loaded."""
 
     def rows_by_group(split: Split, names: Sequence[str]) -> dict[str, int]:
         return dict(zip(names, np.bincount(split.groups).tolist(), strict=True))
 
+    train = table.train.values
     return TableRecord(
         name=table.name,
         task=table.task.name,
@@ -98,7 +101,8 @@ def table_record(table: Table, problem: Problem | None) -> TableRecord:
         site=table.site,
         options=table.options.values.model_dump(mode="json"),
         model=table.model.model_dump(mode="json"),
-        train=table.train.values.model_dump(mode="json"),
+        train=train.model_dump(mode="json")
+        | {"precision": precision.resolve(train.precision, device)},
         selection_rule=table.default_task().selection_rule(),
         columns=list(table.task.columns),
         references=dict(table.task.references),

@@ -55,7 +55,8 @@ def _source_file(name: str) -> Path | None:
             location = getattr(importlib.util.find_spec(name), "origin", None)
         except (ImportError, ValueError):  # a function or a constant, not a module
             return None
-    return Path(location) if str(location).endswith(".py") and Path(location).is_file() else None
+    path = Path(str(location))
+    return path if path.suffix == ".py" and path.is_file() else None
 
 
 _distributions = cache(metadata.packages_distributions)

@@ -1,7 +1,8 @@
 """A whole run: spec, data, training, stored results, leaderboard."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -12,7 +13,8 @@ from rich.console import Console
 
 from dmharness import records
 from dmharness.contracts.data import Data
-from dmharness.execution import campaign, collation, output, preflight, scheduler
+from dmharness.data.files import MissingData, load_datasets
+from dmharness.execution import campaign, collation, estimate, output, preflight, scheduler
 from dmharness.execution.campaign import Campaign
 from dmharness.execution.collation import CellReport
 from dmharness.execution.progress import Progress
@@ -57,16 +59,16 @@ class Run:
         loaded = preflight.data_for(self.chosen, Path(data_dir) if data_dir else None, self.say)
         data = {name: dataset.data for name, dataset in loaded.items()}
         datasets = {name: dataset.record for name, dataset in loaded.items()}
-        tables, campaigns = self._prepare(data)
+        tables, campaigns = self._prepare(self.chosen, data, devices[0])
 
         with output.claim(folder) as runs:
             reports = self._untrained(folder, tables, datasets)
             fingerprints = {name: record.fingerprint for name, record in datasets.items()}
-            store = Store(runs, fingerprints, device_name(devices[0]), self.say)
+            store = Store(runs, fingerprints, devices[0], self.say)
             self._train(campaigns, devices, data, store)
             trained = {each.cell.name: collation.finished(each) for each in campaigns}
             reports |= trained
-            manifest = self._manifest(tables, reports, datasets, devices[0])
+            manifest = self._manifest(tables, campaigns, reports, datasets, devices[0])
             output.write(folder, manifest, [reports[cell.name] for cell in self.cells])
             answer = leaderboard.write(folder)
         failures = [
@@ -77,20 +79,55 @@ class Run:
         ]
         return Finished(folder, answer, failures)
 
-    def _prepare(self, data: Mapping[str, Data]) -> tuple[dict[str, TableRecord], list[Campaign]]:
+    def preview(self, data_dir: Path | None, jobs: int | None, device: str) -> Iterator[str]:
+        """A line for each cell, then the time to expect. Nothing is downloaded or written."""
+        devices = worker_devices(device, jobs)
+        for cell in self.chosen:
+            work = f"{self.spec.seeds} seeds"
+            if self.spec.trials and cell.search_space:
+                work = f"{self.spec.trials} trials of {', '.join(cell.search_space)}; {work}"
+            yield f"{cell.name}: {f'skipped, {cell.skip_reason}' if cell.skip_reason else work}"
+
+        seconds = 0.0
+        for dataset in dict.fromkeys(cell.table.dataset for cell in self.chosen):
+            try:
+                data = load_datasets([dataset], data_dir, self.say, download=False)[
+                    dataset.name
+                ].data
+            except MissingData:
+                yield f"The estimate leaves out {dataset.name}, whose files are not at hand."
+                continue
+            cells = [cell for cell in self.chosen if cell.table.dataset is dataset]
+            _, campaigns = self._prepare(cells, {dataset.name: data}, devices[0])
+            seconds += estimate.worker_seconds(campaigns, data, devices[0])
+        duration = timedelta(seconds=round(seconds / len(devices)))
+        where = device_name(devices[0])
+        yield f"About {duration} from scratch, {len(devices)} at a time on {where}."
+
+    def _prepare(
+        self, chosen: Sequence[Cell], data: Mapping[str, Data], device: torch.device
+    ) -> tuple[dict[str, TableRecord], list[Campaign]]:
         """Check each table against its data, before anything is trained or written."""
         tables, campaigns = {}, []
         for table in {cell.table.name: cell.table for cell in self.cells}.values():
-            cells = [cell for cell in self.chosen if cell.table.name == table.name]
+            cells = [cell for cell in chosen if cell.table.name == table.name]
             problem = preflight.checked_problem(table, data[table.dataset.name]) if cells else None
-            tables[table.name] = collation.table_record(table, problem)
-            has_oracle = problem is not None and problem.withheld_labels is not None
-            for cell in (cell for cell in cells if not cell.skip_reason):
-                oracle_data = table.default_task().oracle_data(data[table.dataset.name])
-                names = list(oracle_data) if cell.role == "baseline" else []
-                campaigns.append(
-                    Campaign(cell, self.spec.seeds, self.spec.trials, has_oracle, names)
+            tables[table.name] = collation.table_record(table, problem, device)
+            if problem is None:
+                continue
+            oracle_data = list(table.default_task().oracle_data(data[table.dataset.name]))
+            campaigns += [
+                Campaign(
+                    cell,
+                    self.spec.seeds,
+                    self.spec.trials,
+                    has_oracle=problem.withheld_labels is not None,
+                    oracle_data=oracle_data if cell.role == "baseline" else [],
+                    seeds_per_stack=campaign.seeds_per_stack(problem, device),
                 )
+                for cell in cells
+                if not cell.skip_reason
+            ]
         return tables, campaigns
 
     def _untrained(
@@ -136,6 +173,7 @@ class Run:
     def _manifest(
         self,
         tables: Mapping[str, TableRecord],
+        campaigns: Sequence[Campaign],
         reports: Mapping[str, CellReport],
         datasets: dict[str, DatasetRecord],
         device: torch.device,
@@ -161,9 +199,9 @@ class Run:
             packages=library_versions(),
             plugins=dict(sorted(plugins.items())),
             device=device_name(device),
-            precision="float32",
+            precision=" and ".join(sorted({table.train["precision"] for table in tables.values()})),
             trials_per_stack=campaign.TRIALS_PER_STACK,
-            seeds_per_stack=campaign.SEEDS_PER_STACK,
+            seeds_per_stack={each.cell.table.name: each.seeds_per_stack for each in campaigns},
         )
 
 

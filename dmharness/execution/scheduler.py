@@ -1,8 +1,9 @@
 """Keeps every worker busy with the stacks of all cells, and saves each as it finishes."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
+from itertools import chain, zip_longest
 
 from dmharness.execution.campaign import Campaign
 from dmharness.execution.progress import Progress
@@ -34,9 +35,12 @@ class _Stage:
 def complete(
     campaigns: Sequence[Campaign], workers: Workers, store: Store, progress: Progress
 ) -> None:
-    """First in, first out: every cell's cost and faults show early, and cells overlap."""
+    """First in, first out, with tables taking turns: each one's cost and faults show early."""
     stages = {campaign.cell.name: _Stage(campaign) for campaign in campaigns}
-    unchecked = deque(stack for stage in stages.values() for stack in stage.stacks)
+    by_table: dict[str, list[Stack]] = defaultdict(list)
+    for campaign in campaigns:
+        by_table[campaign.cell.table.name] += stages[campaign.cell.name].stacks
+    unchecked = deque(filter(None, chain.from_iterable(zip_longest(*by_table.values()))))
     untrained: deque[Stack] = deque()
     started: dict[int, float] = {}
 

@@ -8,9 +8,13 @@ from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
+import torch
+
 from dmharness.execution.provenance import code_digest, library_versions
 from dmharness.execution.work import Outcome, Stack, run_stack
+from dmharness.execution.workers import device_name
 from dmharness.records import FORMAT_VERSION
+from dmharness.training import precision
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -25,12 +29,17 @@ def write_atomically(path: Path, text: str) -> None:
 
 class Store:
     def __init__(
-        self, folder: Path, fingerprints: Mapping[str, str], device: str, say: Callable[[str], None]
+        self,
+        folder: Path,
+        fingerprints: Mapping[str, str],
+        device: torch.device,
+        say: Callable[[str], None],
     ) -> None:
         """`fingerprints` holds a digest of the rows of each dataset, by name."""
         self.folder, self._fingerprints, self._say = folder, fingerprints, say
-        self._environment = [FORMAT_VERSION, code_digest(run_stack), library_versions(), device]
-        self.code_digest = cache(code_digest)
+        self._environment = [FORMAT_VERSION, code_digest(run_stack), library_versions()]
+        self._environment += [device_name(device), precision.resolve("auto", device)]
+        self._code_digest = cache(code_digest)
 
     def load(self, stack: Stack) -> list[Outcome] | None:
         path = self._path(stack)
@@ -58,7 +67,7 @@ class Store:
         identity = [
             *self._environment,
             self._fingerprints[table.dataset.name],
-            [self.code_digest(plugin) for plugin in (cell.method, table.task)],
+            [self._code_digest(plugin) for plugin in (cell.method, table.task)],
             table.model.model_dump(mode="json"),
             [
                 [r.seed, *(o.model_dump(mode="json") for o in cell.settings(r.hyperparameters))]

@@ -74,7 +74,7 @@ def _train_and_evaluate(stack: Stack, data: Data, device: torch.device) -> list[
         if stopping.diverged[index] or not all(np.isfinite(s.logits).all() for s in splits):
             outcomes.append(Outcome(failure="training diverged: the loss turned NaN or infinite"))
             continue
-        columns = {"steps": int(stopping.steps[index]), **_evaluate(task, problems[seed], *splits)}
+        columns = {"steps": int(stopping.steps[index]), **evaluate(task, problems[seed], *splits)}
         references = task.reference_metrics(*splits) if stack.with_references else {}
         outcomes.append(Outcome(columns, references))
 
@@ -86,7 +86,7 @@ def _train_and_evaluate(stack: Stack, data: Data, device: torch.device) -> list[
     return [replace(outcome, columns=outcome.columns | timing) for outcome in outcomes]
 
 
-def _evaluate(task: Task, problem: Problem, validation: Predictions, test: Predictions) -> Metrics:
+def evaluate(task: Task, problem: Problem, validation: Predictions, test: Predictions) -> Metrics:
     columns: Metrics = {
         "inputs": math.prod(problem.train.inputs.shape[1:]),
         "selection_score": task.score(validation),

@@ -47,14 +47,14 @@ def device_name(device: torch.device) -> str:
 
 
 @contextmanager
-def _one_thread() -> Iterator[None]:
-    """More threads would round differently, and results would depend on the number of jobs."""
+def working_on(device: torch.device) -> Iterator[None]:
+    """On one thread: more would round differently, so results would depend on `--jobs`."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     # Adam's moments for a dead unit decay into denormal numbers, which CPUs handle very slowly.
     torch.set_flush_denormal(True)
     try:
-        with threadpool_limits(1):
+        with threadpool_limits(1), torch.cuda.device(device if device.type == "cuda" else -1):
             yield
     finally:
         torch.set_flush_denormal(False)
@@ -62,7 +62,7 @@ def _one_thread() -> Iterator[None]:
 
 
 def _run(stack: Stack, device: torch.device, data: Data | None = None) -> list[Outcome]:
-    with _one_thread():
+    with working_on(device):
         return run_stack(stack, data or _worker_data[stack.cell.table.dataset.name], device)
 
 

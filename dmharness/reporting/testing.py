@@ -62,7 +62,8 @@ def store(folder: Path, *tables: Constructed, seeds: int = 3, **manifest: Any) -
         ],
         "device": "cpu",
         "precision": "float32",
-        **dict.fromkeys(("trials_per_stack", "seeds_per_stack"), 1),
+        "trials_per_stack": 1,
+        "seeds_per_stack": {},
         **{key: {} for key in ("spec", "datasets", "packages", "plugins")},
     }
     folder.mkdir(parents=True, exist_ok=True)

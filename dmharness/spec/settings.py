@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field, PositiveInt
 
 from dmharness.contracts.options import Options, Search
+from dmharness.training.precision import Precision
 
 
 class ModelOptions(Options):
@@ -32,3 +33,7 @@ class TrainOptions(Options):
     patience: PositiveInt = 5
     """Checks of the validation objective without a gain before a replica stops."""
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    precision: Precision = "auto"
+    """Weights, losses, divergences and predictions are float32 whatever this says."""
+    cuda_graphs: bool = True
+    """On a GPU, replay each step as one graph where the method and the task allow it."""

@@ -30,6 +30,7 @@ class Batches:
         device: torch.device,
         *,
         labelled_only: bool = False,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         """`seeds` has an entry for each replica, and `splits` one for each distinct seed."""
         self._seeds, self._device = seeds, device
@@ -45,9 +46,10 @@ class Batches:
         weights = np.repeat(labelled[groups] / labelled.sum() / sizes, sizes)
         self.row_weights = torch.tensor(weights, dtype=torch.float32, device=device)
 
-        self._inputs = torch.from_numpy(np.concatenate([s.inputs for s in splits.values()]))
-        self._labels = torch.from_numpy(np.concatenate([s.labels for s in splits.values()]))
-        self._inputs, self._labels = self._inputs.to(device), self._labels.to(device)
+        self._inputs = torch.cat(
+            [torch.from_numpy(s.inputs).to(device, dtype) for s in splits.values()]
+        )
+        self._labels = torch.cat([torch.from_numpy(s.labels).to(device) for s in splits.values()])
         self._streams = {
             seed: [
                 _epochs(

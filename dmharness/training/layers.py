@@ -16,7 +16,7 @@ def _initial(randomness: Randomness, fan_in: int, *shape: int) -> nn.Parameter:
 
 
 class Linear(nn.Module):
-    """[R, n, inputs] to [R, n, outputs]."""
+    """[R, n, inputs] to [R, n, outputs], computed in the precision of the input."""
 
     def __init__(self, inputs: int, outputs: int, randomness: Randomness) -> None:
         super().__init__()
@@ -24,7 +24,7 @@ class Linear(nn.Module):
         self.bias = _initial(randomness, inputs, 1, outputs)
 
     def forward(self, values: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, values, self.weight)
+        return torch.baddbmm(self.bias.to(values.dtype), values, self.weight.to(values.dtype))
 
 
 def perceptron(
@@ -62,7 +62,8 @@ class Convolutions(nn.Module):
         # A loop over replicas: one grouped convolution is slower on a CPU.
         maps = list(images.permute(0, 1, 3, 4, 2))
         for weights, biases in zip(self.weights, self.biases, strict=True):
-            maps = [_block(*replica) for replica in zip(maps, weights, biases, strict=True)]
+            cast = weights.to(images.dtype), biases.to(images.dtype)
+            maps = [_block(*replica) for replica in zip(maps, *cast, strict=True)]
         return torch.stack(maps).flatten(2)
 
 
@@ -74,7 +75,7 @@ def _block(maps: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return functional.layer_norm(maps, maps.shape[1:]).relu_()
 
 
-def gaussian_log_density(standardised: Tensor, log_deviation: Tensor) -> Tensor:
-    """The log density of a diagonal Gaussian, given (value - mean) / deviation on the last axis."""
-    constant = 0.5 * math.log(2 * math.pi) * standardised.shape[-1]
-    return -0.5 * standardised.square().sum(-1) - log_deviation.sum(-1) - constant
+def gaussian_log_density(squares: Tensor, log_deviation: Tensor) -> Tensor:
+    """Of a diagonal Gaussian, given the squares of (value - mean) / deviation on the last axis."""
+    constant = 0.5 * math.log(2 * math.pi) * squares.shape[-1]
+    return -0.5 * squares.sum(-1) - log_deviation.sum(-1) - constant

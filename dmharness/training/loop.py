@@ -11,14 +11,17 @@ from torch.nn import functional
 from dmharness.contracts.method import Cloud, Need, NoMatching, Setup
 from dmharness.contracts.task import Batch, Split
 from dmharness.spec.cells import Cell, Hyperparameters
+from dmharness.training import precision
 from dmharness.training.batches import Batches
 from dmharness.training.model import Model
 from dmharness.training.optimiser import StackedAdamW
 from dmharness.training.randomness import Randomness
+from dmharness.training.replay import ReplayedStep
 from dmharness.training.stopping import EarlyStopping
 
 CHECKS = 15
 VALIDATION_BATCHES = 12
+STEPS_PER_DRAW = 256
 LEARNING_RATE_WARMUP = 0.05
 # A critic that lags behind the model sends the two round in circles.
 CRITIC_PACE = 3.0
@@ -57,8 +60,16 @@ class Trainer:
         self.options = cell.table.train.values
         self.task = cell.table.task(task_options, device)
         self.matches = cell.method is not NoMatching
+        dtype = getattr(torch, precision.resolve(self.options.precision, device))
         self.batches, self.validation = (
-            Batches(splits, seeds, self.options.batch_size, device, labelled_only=not self.matches)
+            Batches(
+                splits,
+                seeds,
+                self.options.batch_size,
+                device,
+                labelled_only=not self.matches,
+                dtype=dtype,
+            )
             for splits in (train, validation)
         )
         self.validation_rows = self.validation.draw(
@@ -80,6 +91,7 @@ class Trainer:
             groups=len(clouds),
             features=math.prod(input_shape),
             randomness=Randomness(seeds, "method", device),
+            dtype=dtype,
         )
         self.method = cell.method(method_options, setup).to(device)
 
@@ -95,6 +107,13 @@ class Trainer:
                 critic, CRITIC_PACE * rates, 0 * decays, momentum=CRITIC_MOMENTUM
             )
 
+        self.replayed_step = None
+        replayable = self.task.replayable and self.method.replayable
+        if device.type == "cuda" and self.options.cuda_graphs and replayable:
+            sources = (self.noise, self.dropout, setup.randomness)
+            generators = [generator for source in sources for generator in source.generators]
+            self.replayed_step = ReplayedStep(self.step, generators)
+
     def fit(self) -> EarlyStopping:
         """Train, and leave each replica of `model` at its stopping point."""
         steps = self.options.steps
@@ -102,8 +121,7 @@ class Trainer:
         interval = math.ceil(steps / CHECKS)
         for start in range(0, steps, interval):
             end = min(start + interval, steps)
-            for step, rows in enumerate(self.batches.draw(end - start), start):
-                self.step(rows, (step + 0.5) / steps)
+            self.advance(start, end)
             # While the weight still rises, the model is not yet solving the objective that is
             # tracked, and a critic is too weak for its estimate to mean anything.
             tracking = self.options.early_stopping and end >= self.options.ramp * steps
@@ -112,16 +130,30 @@ class Trainer:
         stopping.restore()
         return stopping
 
-    def step(self, rows: Tensor, progress: float) -> None:
-        """One update of every replica. Nothing in it waits for the device."""
-        schedule = min(1.0, progress / LEARNING_RATE_WARMUP) * math.cos(progress * math.pi / 2) ** 2
+    def advance(self, start: int, end: int) -> None:
+        """Take the steps from `start` up to `end`."""
+        for first in range(start, end, STEPS_PER_DRAW):
+            count = min(STEPS_PER_DRAW, end - first)
+            progress = (torch.arange(first, first + count) + 0.5) / self.options.steps
+            warmup = (progress / LEARNING_RATE_WARMUP).clamp(max=1)
+            schedule = warmup * torch.cos(progress * math.pi / 2) ** 2
+            ramp = (progress / self.options.ramp).clamp(max=1)
+            paces = torch.stack([schedule, ramp], 1).to(self.weights.device)
+            for rows, pace in zip(self.batches.draw(count), paces, strict=True):
+                (self.replayed_step or self.step)(rows, pace)
+
+    def step(self, rows: Tensor, pace: Tensor) -> None:
+        """One update of every replica. Nothing in it waits for the device.
+
+        `pace` holds the shares of the learning rate and of the matching weight that apply.
+        """
+        schedule, ramp = pace
         losses, batch = self._forward(self.batches, rows, self.noise)
         if self.matches:
             conditions = self.task.clouds(batch)
             if self.critic_optimiser is not None:
                 detached = [[cloud.detach() for cloud in clouds] for clouds in conditions]
                 self.critic_optimiser.step(_mean_over(detached, self.method.critic_loss), schedule)
-            ramp = progress / max(progress, self.options.ramp)
             losses = losses + ramp * self.weights * _mean_over(conditions, self.method.penalty)
         self.optimiser.step(losses, schedule)
 

@@ -58,11 +58,11 @@ class Model(nn.Module):
         hidden = self.trunk(self.stem(inputs))
         if self.options.layer_norm:
             hidden = functional.layer_norm(hidden, hidden.shape[2:])
-        latent, log_density = self.mean(hidden), None
+        latent, log_density = self.mean(hidden).float(), None
         if self.log_deviation is not None and noise is not None:
             log_deviation = self.log_deviation + INITIAL_LOG_DEVIATION
             latent = torch.addcmul(latent, noise, log_deviation.exp())
-            log_density = gaussian_log_density(noise, log_deviation)
+            log_density = gaussian_log_density(noise.square(), log_deviation)
         seen = latent
         if dropout is not None and (rate := self.options.dropout):
             seen = latent * dropout.uniform(*latent.shape[1:]).ge_(rate).div_(1 - rate)

@@ -27,17 +27,19 @@ class StackedAdamW:
                     f" of {len(learning_rates)}; build layers with dmharness.training.layers"
                 )
         shapes = [(-1, *[1] * (parameter.dim() - 1)) for parameter in self.parameters]
-        self._rates = [learning_rates.view(shape) for shape in shapes]
+        self._learning_rates, self._scheduled = learning_rates, torch.empty_like(learning_rates)
+        self._rates = [self._scheduled.view(shape) for shape in shapes]
         self._decays = [-weight_decays.view(shape) for shape in shapes]
         self._updates, self._means, self._squares = (
             [torch.zeros_like(parameter) for parameter in self.parameters] for _ in range(3)
         )
         self._steps = [parameter.new_zeros(()) for parameter in self.parameters]
 
-    def step(self, losses: Tensor, schedule: float) -> None:
+    def step(self, losses: Tensor, schedule: Tensor) -> None:
         """Descend `losses` [R], at `schedule` times each replica's learning rate."""
         gradients = torch.autograd.grad(losses.sum(), self.parameters, materialize_grads=True)
         with torch.no_grad():
+            torch.mul(self._learning_rates, schedule, out=self._scheduled)
             for parameter, decay, update in zip(
                 self.parameters, self._decays, self._updates, strict=True
             ):
@@ -61,4 +63,4 @@ class StackedAdamW:
             for parameter, rate, update in zip(
                 self.parameters, self._rates, self._updates, strict=True
             ):
-                parameter.addcmul_(update, rate, value=schedule)
+                parameter.addcmul_(update, rate)

@@ -26,6 +26,10 @@ class Randomness:
         self._generators = {state: torch.Generator(home) for state in self._states}
         self.rewind()
 
+    @property
+    def generators(self) -> list[torch.Generator]:
+        return list(self._generators.values())
+
     def rewind(self) -> None:
         """Start every stream again."""
         for state, generator in self._generators.items():

@@ -30,6 +30,7 @@ class Adversarial(Method):
     """A group classifier, and the non-saturating loss against it."""
 
     name = "adversarial"
+    replayable = True
 
     class Options(Method.Options):
         weight: Annotated[float, Field(ge=0), Search(0.05, 100.0)] = 0.5
@@ -42,11 +43,14 @@ class Adversarial(Method):
         self.critic: torch.nn.Module = perceptron(widths, setup.randomness, leak=0.2)
         self.slope_penalty = setup.per_replica([replica.slope_penalty for replica in options])
         # Clouds have a norm of about 1, while the initial weights expect that of each coordinate.
-        self.gain = math.sqrt(setup.dimension)
+        self.gain, self.dtype = math.sqrt(setup.dimension), setup.dtype
+
+    def _inputs(self, points: Sequence[Tensor]) -> Tensor:
+        return self.gain * torch.cat([part.to(self.dtype) for part in points], 1)
 
     def _log_probabilities(self, clouds: Sequence[Cloud]) -> Sequence[Tensor]:
         """For each cloud [R, groups, n], what the critic makes of its points."""
-        logits = self.critic(self.gain * torch.cat([cloud.points for cloud in clouds], 1))
+        logits = self.critic(self._inputs([cloud.points for cloud in clouds])).float()
         sizes = [cloud.points.shape[1] for cloud in clouds]
         return torch.split(logits.mT.log_softmax(1), sizes, dim=2)
 
@@ -57,13 +61,15 @@ class Adversarial(Method):
         return math.log(len(clouds)) + torch.stack(own).mean(0)
 
     def critic_loss(self, clouds: Sequence[Cloud]) -> Tensor:
-        parts = [self.gain * cloud.points[:, :SLOPE_POINTS] for cloud in clouds]
-        points = torch.cat(parts, 1).requires_grad_()
+        parts = [cloud.points[:, :SLOPE_POINTS] for cloud in clouds]
+        points = self._inputs(parts).requires_grad_()
         logits = torch.split(self.critic(points), [part.shape[1] for part in parts], dim=1)
         # With two groups this is the log odds of each point's own group.
         margins = [2 * (part[:, :, own] - part.mean(2)).sum() for own, part in enumerate(logits)]
         (slopes,) = torch.autograd.grad(margins, points, create_graph=True)
-        return self.slope_penalty * slopes.square().sum(2).mean(1) - self.lower_bound(clouds)
+        return self.slope_penalty * slopes.float().square().sum(2).mean(1) - self.lower_bound(
+            clouds
+        )
 
     def penalty(self, clouds: Sequence[Cloud]) -> Tensor:
         mistaken = [

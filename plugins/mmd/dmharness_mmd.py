@@ -22,6 +22,7 @@ class MMD(PairwiseMethod):
     """Unbiased maximum mean discrepancy with a mixture of Gaussian kernels."""
 
     name = "mmd"
+    replayable = True
 
     class Options(Method.Options):
         weight: Annotated[float, Field(ge=0), Search(0.1, 100.0)] = 3.0

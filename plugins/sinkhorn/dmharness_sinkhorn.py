@@ -22,6 +22,7 @@ class Sinkhorn(PairwiseMethod):
     """Debiased entropic optimal transport."""
 
     name = "sinkhorn"
+    replayable = True
 
     class Options(Method.Options):
         weight: Annotated[float, Field(ge=0), Search(0.05, 50.0)] = 0.5

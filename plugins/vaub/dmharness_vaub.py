@@ -14,6 +14,7 @@ from typing import Annotated
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
+from torch.nn import functional
 
 from dmharness import hookimpl
 from dmharness.contracts.method import Cloud, Method, Need, Posterior, Setup
@@ -40,7 +41,7 @@ class MixturePrior(nn.Module):
         means, log_deviations, log_weights = self.components()
         # The square is expanded into products, so that no [R, n, components, d] tensor is formed.
         inverse = torch.exp(-log_deviations)
-        offsets = gaussian_log_density(means * inverse, log_deviations) + log_weights
+        offsets = gaussian_log_density((means * inverse).square(), log_deviations) + log_weights
         precision = inverse.square()
         coefficients = torch.cat([means * precision, -0.5 * precision], 2)
         powers = torch.cat([latent, latent.square()], 2)
@@ -51,20 +52,23 @@ class Decoder(nn.Module):
     def __init__(self, hidden: Sequence[int], min_deviation: float, setup: Setup) -> None:
         super().__init__()
         self.mean = perceptron([setup.dimension, *hidden, setup.features], setup.randomness)
-        self.min_deviation = min_deviation
-        self.log_excess = nn.Parameter(torch.zeros(setup.randomness.replicas, 1, setup.features))
+        self.min_deviation, self.dtype = min_deviation, setup.dtype
+        self.log_excess = nn.Parameter(torch.zeros(setup.randomness.replicas, setup.features))
 
-    def forward(self, drawn: Posterior) -> Tensor:
-        """The log density [R, n] of the inputs, given their latents."""
+    def forward(self, cloud: Cloud, drawn: Posterior) -> Tensor:
+        """The mean log density [R] of the inputs, given their latents."""
+        predicted = self.mean(drawn.sample.to(self.dtype))
+        # Averaging over the points first leaves the deviations one row to scale, not n.
+        errors = cloud.mean(functional.mse_loss(predicted, drawn.inputs, reduction="none"))
         deviation = self.min_deviation + 0.5 * self.log_excess.exp()
-        residuals = (drawn.inputs - self.mean(drawn.sample)) / deviation
-        return gaussian_log_density(residuals, deviation.log())
+        return gaussian_log_density(errors / deviation.square(), deviation.log())
 
 
 class VAUB(Method):
     """A variational upper bound on the Jensen-Shannon divergence."""
 
     name = "vaub"
+    replayable = True
     needs = frozenset({Need.POSTERIOR})
 
     class Options(Method.Options):
@@ -79,7 +83,7 @@ class VAUB(Method):
     def __init__(self, options: Sequence[Options], setup: Setup) -> None:
         super().__init__(options, setup)
         shared = options[0]
-        self.beta = setup.per_replica([replica.beta for replica in options])[:, None]
+        self.beta = setup.per_replica([replica.beta for replica in options])
         self.noise = setup.per_replica([replica.noise for replica in options])[:, None, None]
         self.noisy = any(replica.noise for replica in options)
         self.randomness = setup.randomness
@@ -97,7 +101,7 @@ class VAUB(Method):
             if self.noisy:
                 scored = scored + self.noise * self.randomness.normal(*scored.shape[1:])
             rate = drawn.log_density - self.prior(scored)
-            losses.append(cloud.mean(rate - decoder(drawn) / self.beta))
+            losses.append(cloud.mean(rate) - decoder(cloud, drawn) / self.beta)
         return torch.stack(losses).mean(0)
 
 

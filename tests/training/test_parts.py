@@ -22,7 +22,7 @@ def test_each_replica_follows_torchs_adamw():
     stacked = nn.Parameter(start.clone())
     optimiser = StackedAdamW([stacked], torch.tensor(rates), torch.tensor(decays))
     for _ in range(20):
-        optimiser.step((stacked - goal).pow(4).sum((1, 2)), 0.5)
+        optimiser.step((stacked - goal).pow(4).sum((1, 2)), torch.tensor(0.5))
     for replica in range(3):
         alone = nn.Parameter(start[replica].clone())
         reference = torch.optim.AdamW([alone], 0.5 * rates[replica], weight_decay=decays[replica])

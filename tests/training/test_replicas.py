@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -16,7 +17,7 @@ CELLS = [
     if method != "vaub" or task not in ("logit", "calibration")
 ]
 OWN_OPTION = {"mmd": "bandwidth", "sinkhorn": "blur", "vaub": "noise"}
-SHORT = {"steps": 12, "batch_size": 48}
+SHORT = {"steps": 12, "batch_size": 48, "precision": "float32"}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -70,7 +71,7 @@ def test_a_step_reads_no_value_back_from_the_device(cell_of, session_of, method,
     cell = cell_of(method, TASKS[task], train=SHORT)
     trainer = session_of(cell, unlike_replicas(method, task), device="meta").trainer
     rows = trainer.batches.draw(1)[0]
-    trainer.step(rows, 0.5)
+    trainer.step(rows, torch.ones(2, device="meta"))
     with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
         trainer.validation_objective().sum().item()
 
@@ -80,14 +81,42 @@ def test_a_step_reads_no_value_back_from_the_device(cell_of, session_of, method,
 def test_a_step_never_synchronises_a_gpu(cell_of, session_of, method, task):
     cell = cell_of(method, TASKS[task], train=SHORT)
     trainer = session_of(cell, unlike_replicas(method, task), device="cuda").trainer
-    rows = trainer.batches.draw(2)
-    trainer.step(rows[0], 0.5)
+    rows, pace = trainer.batches.draw(2), torch.ones(2, device="cuda")
+    trainer.step(rows[0], pace)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        trainer.step(rows[1], 0.5)
+        trainer.step(rows[1], pace)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert trainer.validation_objective().isfinite().all()
+
+
+@needs_cuda
+@pytest.mark.parametrize(("method", "task"), CELLS)
+def test_a_replayed_step_equals_the_step_itself(cell_of, session_of, method, task):
+    logits = []
+    for graphs in (True, False):
+        cell = cell_of(method, TASKS[task], train=SHORT | {"cuda_graphs": graphs})
+        session = session_of(cell, unlike_replicas(method, task), device="cuda")
+        assert (session.trainer.replayed_step is not None) == graphs
+        session.trainer.fit()
+        logits.append(session.predictions("validation")[0].logits)
+    assert logits[0] == pytest.approx(logits[1], abs=1e-4)
+
+
+@pytest.mark.parametrize(("method", "task"), CELLS)
+def test_bfloat16_tracks_float32_in_a_stack_or_alone(cell_of, session_of, method, task):
+    def movement(precision, replicas):
+        cell = cell_of(method, TASKS[task], train=SHORT | {"precision": precision})
+        session = session_of(cell, replicas)
+        before = session.predictions("validation")[-1].logits
+        session.trainer.fit()
+        return session.predictions("validation")[-1].logits - before
+
+    replicas = unlike_replicas(method, task)
+    stacked = movement("bfloat16", replicas)
+    for other in (movement("bfloat16", replicas[-1:]), movement("float32", replicas)):
+        assert np.linalg.norm(stacked - other) < 0.1 * np.linalg.norm(other)
 
 
 def test_every_method_starts_from_the_same_weights_and_batches(cell_of, session_of):

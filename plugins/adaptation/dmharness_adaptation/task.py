@@ -58,6 +58,7 @@ class Adaptation(Task):
     """Classify a target domain for which there are no labels."""
 
     name = "adaptation"
+    replayable = True
     columns = (
         Column(name="target_accuracy", title="Target accuracy", better="higher"),
         Column(name="source_accuracy", title="Source accuracy", better="higher"),

@@ -57,6 +57,7 @@ class Calibration(Task):
     """Forecast probabilities that are right for each input."""
 
     name = "calibration"
+    replayable = True
     columns = (
         Column(name="nll", title="NLL", better="lower"),
         Column(name="accuracy", title="Accuracy", better="higher"),
@@ -89,7 +90,7 @@ class Calibration(Task):
 
     def clouds(self, batch: Batch) -> list[list[Cloud]]:
         replicas, count, classes = batch.logits.shape
-        inputs = batch.inputs.flatten(2)
+        inputs = batch.inputs
         inputs = inputs - inputs.mean(1, keepdim=True)
         # Without this, kernels would vanish as the number of features grows.
         norm = torch.linalg.matrix_norm(inputs, keepdim=True) / math.sqrt(count)

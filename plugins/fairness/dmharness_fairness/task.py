@@ -42,6 +42,7 @@ class Fairness(Task):
     """Classify accurately, with equal rates of positive predictions across groups."""
 
     name = "fairness"
+    replayable = True
     columns = (
         Column(name="accuracy", title="Accuracy", better="higher"),
         Column(name="dp_ratio", title="DP ratio", better="higher"),
@@ -92,7 +93,8 @@ class Fairness(Task):
         columns = [sensitive] if isinstance(sensitive, str) else list(dict.fromkeys(sensitive))
         for column in columns:
             if column not in train.features:
-                raise DataError(f"there is no column '{column}'. {suggest(column, train.features)}")
+                advice = suggest(column, map(str, train.features))
+                raise DataError(f"there is no column '{column}'. {advice}")
 
         grouped = pd.concat([train.features, test.features]).groupby(
             columns, observed=True, dropna=False
@@ -100,7 +102,8 @@ class Fairness(Task):
         names = [" & ".join(map(str, key)) for key in grouped.size().index.to_frame().to_numpy()]
         if len(names) < 2:
             raise DataError(f"every row has the same {' and '.join(columns)}: there is one group")
-        train_groups, test_groups = np.split(grouped.ngroup().to_numpy(), [len(train.labels)])
+        groups = np.array(grouped.ngroup(), dtype=np.int64)
+        train_groups, test_groups = np.split(groups, [len(train.labels)])
         blind = Domain(
             data.source.name,
             replace(train, features=train.features.drop(columns=columns)),

@@ -3,11 +3,11 @@ from itertools import product
 
 import numpy as np
 import pytest
+from dmharness.plugins.fairness.dmharness_fairness import parity
 from fairlearn.metrics import demographic_parity_ratio
 
 from dmharness.contracts.task import Predictions
 from dmharness.errors import DataError
-from dmharness.plugins.fairness.dmharness_fairness import parity
 
 
 @pytest.fixture
