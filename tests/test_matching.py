@@ -14,12 +14,12 @@ from dmharness.training.randomness import Randomness
 TASKS = {
     "latent": {"task": "fairness", "dataset": "adult", "site": "latent"},
     "logit": {"task": "fairness", "dataset": "adult", "site": "logit"},
-    "adaptation": {"task": "adaptation", "dataset": "mnist-digits"},
+    "adaptation": {"task": "adaptation", "dataset": "mnist-digits", "train": {"steps": 1000}},
 }
 HIGH_WEIGHT = {
     "mmd": {"weight": 30},
     "sinkhorn": {"weight": 20},
-    "adversarial": {"weight": 5},
+    "adversarial": {"weight": 3},
     "vaub": {"weight": 1, "beta": 10},
 }
 
