@@ -338,11 +338,3 @@ def descend(optimiser, loss):
     optimiser.zero_grad()
     loss.backward()
     optimiser.step()
-
-
-@torch.no_grad()
-def predict(network, split):
-    """Logits and latents, as arrays."""
-    device = next(network.parameters()).device
-    logits, latent, _ = network(torch.as_tensor(split.inputs, device=device))
-    return logits.cpu().double().numpy(), latent.cpu().numpy()

@@ -17,6 +17,14 @@ FEWEST_ROUNDS = 3
 SECONDS_PER_CASE = 0.3
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--default-steps",
+        action="store_true",
+        help="train for each task's default steps in test_training.py and test_spec.py",
+    )
+
+
 @dataclass
 class Line:
     """A case in the closing summary."""

@@ -1,6 +1,5 @@
 """One cell, ready to be trained by the harness and by the baseline."""
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,12 +7,14 @@ import torch
 
 from dmharness.contracts.task import Split
 from dmharness.spec.cells import Cell
+from dmharness.training import precision
 from dmharness.training.loop import Replica, Trainer
 
 from . import baseline
 
 TABLES = {
     "fairness": {"task": "fairness", "dataset": "adult"},
+    "fairness at the logits": {"task": "fairness", "dataset": "adult", "site": "logit"},
     "calibration": {"task": "calibration", "dataset": "adult"},
     "digits": {"task": "adaptation", "dataset": "mnist-digits"},
 }
@@ -43,17 +44,21 @@ class Contest:
     def options(self):
         return self.cell.table.train.values
 
+    def __str__(self):
+        dtype = precision.resolve(self.options.precision, self.device)
+        return f"{self.options.steps} steps, ours in {dtype}"
+
     def with_options(self, **changes):
         train = replace(self.cell.table.train, values=self.options.model_copy(update=changes))
         return replace(self, cell=replace(self.cell, table=replace(self.cell.table, train=train)))
 
-    def shortened(self, divisor):
+    def shortened(self, steps):
         """With fewer steps, and fewer validation rows so that the checks keep their share."""
+        divisor = self.options.steps / steps
         problems = {
             seed: replace(p, validation=_thinned(p.validation, self.options.batch_size, divisor))
             for seed, p in self.problems.items()
         }
-        steps = math.ceil(self.options.steps / divisor)
         return replace(self, problems=problems).with_options(steps=steps)
 
     def splits(self, name):
@@ -83,7 +88,7 @@ class Contest:
 
     def warm_up(self):
         """Pays for late imports and compilation, which a process pays for once."""
-        brief = self.shortened(self.options.steps / WARM_UP_STEPS).with_options(ramp=1.0)
+        brief = self.shortened(WARM_UP_STEPS).with_options(ramp=1.0)
         brief.ours()
         brief.theirs()
 

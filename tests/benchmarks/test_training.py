@@ -16,22 +16,22 @@ DEVICES = [
     "cpu",
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
 ]
-# How many times fewer steps than the default a CPU takes. The cheaper a step, the more of them it
-# takes to keep set-up small beside them. A GPU takes them all.
-SHORTENING = {
-    ("fairness", "erm"): 2,
-    ("fairness", "mmd"): 6,
-    ("fairness", "sinkhorn"): 12,
-    ("fairness", "adversarial"): 6,
-    ("fairness", "vaub"): 6,
-    ("fairness", "energy"): 12,
-    ("calibration", "mmd"): 12,
-    ("calibration", "sinkhorn"): 24,
-    ("digits", "erm"): 24,
-    ("digits", "mmd"): 24,
-    ("digits", "sinkhorn"): 24,
-    ("digits", "adversarial"): 24,
-    ("digits", "vaub"): 24,
+# The cheaper a step, the more of them it takes to keep set-up small beside them. A GPU takes the
+# default number, over which a captured graph pays off as it does in a run.
+CPU_STEPS = {
+    ("fairness", "erm"): 600,
+    ("fairness", "mmd"): 200,
+    ("fairness", "sinkhorn"): 100,
+    ("fairness", "adversarial"): 200,
+    ("fairness", "vaub"): 200,
+    ("fairness", "energy"): 100,
+    ("calibration", "mmd"): 120,
+    ("calibration", "sinkhorn"): 60,
+    ("digits", "erm"): 80,
+    ("digits", "mmd"): 80,
+    ("digits", "sinkhorn"): 80,
+    ("digits", "adversarial"): 80,
+    ("digits", "vaub"): 80,
 }
 
 
@@ -45,12 +45,12 @@ def _with_a_plain_function(installed):
     installed.add(energy)
 
 
-@pytest.mark.parametrize(("table", "method"), SHORTENING)
+@pytest.mark.parametrize(("table", "method"), CPU_STEPS)
 @pytest.mark.parametrize("device", DEVICES)
-def test_each_model(compare, contest_of, device, table, method):
+def test_each_model(compare, contest_of, pytestconfig, device, table, method):
     contest = contest_of(table, method, REPLICAS[device], device)
-    if device == "cpu":
-        contest = contest.shortened(SHORTENING[table, method])
+    if device == "cpu" and not pytestconfig.getoption("--default-steps"):
+        contest = contest.shortened(CPU_STEPS[table, method])
     contest.warm_up()
     compare(
         f"{table} training for each model against the baseline, {device}",
@@ -59,5 +59,5 @@ def test_each_model(compare, contest_of, device, table, method):
         contest.theirs,
         models=(REPLICAS[device], 1),
         rounds=2,
-        note=f"{contest.options.steps} steps",
+        note=str(contest),
     )
