@@ -13,7 +13,7 @@ the same steps, and evaluate every one of those models. Neither stops early. Eac
   a linear, a quadratic and a kernel scorer.
 
 Only we compute reference rows, store each run and render a leaderboard. Evaluation costs the same
-at any number of steps, so short training overstates its share; `--default-steps` gives the true one.
+at any number of steps, so short training overstates its share. `--default-steps` avoids that.
 """
 
 from pathlib import Path
