@@ -73,6 +73,7 @@ class TableRecord(Record):
     test_rows: dict[str, int]
     """By group. Both are empty if the table's data was never loaded."""
     facts: dict[str, float]
+    seeds_per_stack: int = 0
     cells: list[CellRecord]
 
 
@@ -104,5 +105,3 @@ class Manifest(Record):
     precision: str
     """Of the wide layers in training. Each table's `train` has its own."""
     trials_per_stack: int
-    seeds_per_stack: dict[str, int]
-    """By table, for those that the last run trained."""

@@ -1,21 +1,18 @@
 """The methods, tasks and datasets at hand, and the package that each comes from."""
 
-import hashlib
 import inspect
 import os
 import re
-import sys
-import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
-import cloudpickle
 import pluggy
 
 from dmharness import __version__, hookspecs
+from dmharness.added import AddedFile
 from dmharness.contracts.data import Dataset
 from dmharness.contracts.function import Divergence
 from dmharness.contracts.method import Method, NoMatching
@@ -82,6 +79,7 @@ class Registry:
         self.tasks: Catalogue[Task] = Catalogue("task")
         self.datasets: Catalogue[Dataset] = Catalogue("dataset")
         self.broken: list[BrokenPlugin] = []
+        self.added_files: list[AddedFile] = []
         self._register([NoMatching], CORE_PACKAGE, __version__)
 
     @classmethod
@@ -107,8 +105,10 @@ class Registry:
         """Add a .py file, a class or a decorated function. Returns the names of its methods."""
         try:
             if isinstance(item, str | os.PathLike):
-                module, version = _run_file(Path(item))
-                classes, package = _contributions(module), Path(item).name
+                file = _read_file(Path(item))
+                classes = _contributions(file.execute())
+                package, version = Path(item).name, file.digest
+                self.added_files.append(file)
             else:
                 classes = [_checked(item)]
                 package, version = classes[0].__module__, "unversioned"
@@ -144,26 +144,10 @@ def _cause(error: BaseException) -> str:
     return str(error) if isinstance(error, PluginError) else describe_failure(error)
 
 
-def _run_file(path: Path) -> tuple[ModuleType, str]:
-    """The file as a module, and a digest of it that stands in for a version."""
+def _read_file(path: Path) -> AddedFile:
     if not path.is_file():
         raise PluginError("there is no such file.")
-    source = path.read_bytes()
-    digest = hashlib.sha256(source).hexdigest()[:12]
-    # Under its own name, a file called random.py would replace the standard library's.
-    module = ModuleType(f"dmharness_added_{digest}")
-    module.__file__ = str(path.resolve())
-    sys.modules[module.__name__] = module
-    code = compile(source, module.__file__, "exec", dont_inherit=True)
-    try:
-        exec(code, vars(module))
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        line = [frame.lineno for frame in frames if frame.filename == module.__file__][-1]
-        raise PluginError(f"line {line}: {describe_failure(error)}") from error
-    # Workers cannot import the module, so its code travels to them inside the pickles.
-    cloudpickle.register_pickle_by_value(module)
-    return module, digest
+    return AddedFile(path.resolve(), path.read_bytes())
 
 
 def _contributions(module: ModuleType) -> list[PluginClass]:

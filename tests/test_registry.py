@@ -184,7 +184,7 @@ def test_functions_and_classes_can_be_added():
         registry.add(gap)
 
 
-def test_an_added_file_reaches_a_worker_by_value(tmp_path):
+def test_an_added_file_reaches_a_worker_without_the_disk(tmp_path):
     extras = """
         from typing import Annotated
         import dmharness
@@ -218,7 +218,8 @@ def test_an_added_file_reaches_a_worker_by_value(tmp_path):
         value = gap.function(torch.ones(2), torch.zeros(2)).item()
         return value, cell.name, cell.method.Options(width=2).width, cell.options.values.width
 
-    with loky.ProcessPoolExecutor(1) as workers:
+    (added,) = registry.added_files
+    with loky.ProcessPoolExecutor(1, initializer=added.execute) as workers:
         assert workers.submit(use).result() == (6, "job-rows/tuned", 2, 1.5)
 
 

@@ -67,6 +67,8 @@ class Divergence:
             "function": staticmethod(function),
             "__doc__": inspect.getdoc(function),
             "__module__": function.__module__,
+            # Where pickle finds the class once this object has taken the function's name.
+            "__qualname__": f"{function.__qualname__}.method",
         }
         self.method: type[Method] = type(f"{function.__name__}_method", (FunctionMethod,), body)
 

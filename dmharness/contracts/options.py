@@ -24,6 +24,10 @@ class Search:
     high: float
     log: bool = True
 
+    def __post_init__(self) -> None:
+        if not self.low < self.high or (self.log and self.low <= 0):
+            raise ValueError(f"{self}: low must be below high, and above 0 unless log=False")
+
 
 OptionsT_co = TypeVar("OptionsT_co", bound=Options, covariant=True)
 

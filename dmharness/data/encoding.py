@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dmharness.contracts.data import Rows
+from dmharness.errors import DataError
 
 Encoder = Callable[[Any], NDArray[np.float32]]
 
@@ -18,6 +19,13 @@ MIN_BITS_PER_JUMP = 3.0
 """What a threshold must tell about the labels of all training rows together."""
 
 
+def _numbers(column: "pd.Series[Any]") -> NDArray[np.float64]:
+    values = np.asarray(column.astype(np.float64))
+    if not np.isfinite(values).all():
+        raise DataError(f"the column '{column.name}' has missing or infinite values")
+    return values
+
+
 def _piecewise_linear(
     training: "pd.Series[Any]", labels: NDArray[np.int64], distinct_values: int
 ) -> Encoder:
@@ -26,7 +34,7 @@ def _piecewise_linear(
     from sklearn.tree import DecisionTreeClassifier
 
     ramps, jumps = (min(count, distinct_values - 1) for count in (RAMPS, JUMPS))
-    known, ranks = np.unique(training.to_numpy(np.float64), return_inverse=True)
+    known, ranks = np.unique(_numbers(training), return_inverse=True)
     edges = np.unique(np.quantile(known[ranks], np.linspace(0, 1, ramps + 1)))
     # The tree sees ranks, because it rounds its input to float32.
     tree = DecisionTreeClassifier(
@@ -40,7 +48,7 @@ def _piecewise_linear(
     thresholds = np.interp(cuts, np.arange(len(known)), known)
 
     def encode(column: "pd.Series[Any]") -> NDArray[np.float32]:
-        values, rows = np.unique(column.to_numpy(np.float64), return_inverse=True)
+        values, rows = np.unique(_numbers(column), return_inverse=True)
         codes = np.zeros((len(values), ramps + jumps), dtype=np.float32)
         codes[:, : len(edges) - 1] = ((values[:, None] - edges[:-1]) / np.diff(edges)).clip(0, 1)
         codes[:, ramps : ramps + len(thresholds)] = values[:, None] > thresholds

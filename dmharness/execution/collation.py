@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from dmharness.contracts.task import Problem, Split
-from dmharness.execution.campaign import TUNING_SEED, Campaign, Row
+from dmharness.execution.campaign import TUNING_SEED, Campaign, Row, seeds_per_stack
 from dmharness.execution.work import Outcome
 from dmharness.records import CellRecord, Role, TableRecord
 from dmharness.spec.cells import Cell, Hyperparameters, Table
@@ -109,6 +109,7 @@ def table_record(table: Table, problem: Problem | None, device: torch.device) ->
         validation_rows=rows_by_group(problem.validation, problem.groups) if problem else {},
         test_rows=rows_by_group(problem.test, problem.groups) if problem else {},
         facts=dict(problem.facts) if problem else {},
+        seeds_per_stack=seeds_per_stack(problem, device) if problem else 0,
         cells=[],
     )
 

@@ -85,6 +85,11 @@ def read_results(folder: Path) -> pd.DataFrame:
     return frame.fillna(dict.fromkeys(text, ""))
 
 
+def _settings(table: TableRecord) -> object:
+    """Less the precision, which differs between machines that run one spec."""
+    return table.options, table.model, table.train | {"precision": None}
+
+
 class Earlier:
     """The results already in a folder. They stand in for the cells that `--only` leaves out."""
 
@@ -98,10 +103,13 @@ class Earlier:
     def table(self, name: str) -> TableRecord | None:
         return next((table for table in self.manifest.tables if table.name == name), None)
 
+    def has_rows(self, cell: Cell) -> bool:
+        return any(f"{line['table']}/{line['method']}" == cell.name for line in self._results)
+
     def report(self, cell: Cell, now: TableRecord, seeds: int, trials: int) -> CellReport | None:
         """The cell's stored rows, if they were made with the settings that it has now."""
-        then, settings = self.table(now.name), {"options", "model", "train"}
-        if then is None or then.model_dump(include=settings) != now.model_dump(include=settings):
+        then = self.table(now.name)
+        if then is None or _settings(then) != _settings(now):
             return None
         labels = {cell.label, *(then.references if cell.role == "baseline" else ())}
         kept = [record for record in then.cells if record.method in labels]

@@ -10,7 +10,8 @@ import numpy as np
 from dmharness.contracts.data import Data
 from dmharness.contracts.task import Problem
 from dmharness.data.files import LoadedDataset, MissingData, load_datasets
-from dmharness.errors import DataError, UserError, suggest
+from dmharness.entry_points import describe_failure
+from dmharness.errors import DataError, PluginError, UserError, suggest
 from dmharness.execution.campaign import TUNING_SEED
 from dmharness.spec.cells import Cell, Table
 
@@ -69,4 +70,9 @@ def checked_problem(table: Table, data: Data) -> Problem:
                 )
     except DataError as error:
         raise DataError(f"{table.location}: {table.name}: {error}") from None
+    except Exception as error:
+        cause = describe_failure(error)
+        raise PluginError(
+            f"{table.location}: {table.name} could not be prepared: {cause}"
+        ) from error
     return problem

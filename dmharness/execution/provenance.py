@@ -3,17 +3,28 @@
 import ast
 import hashlib
 import importlib.util
+import io
 import sys
 import sysconfig
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import cloudpickle
+from pydantic import BaseModel
+from torch import Tensor
+
+from dmharness.errors import PluginError
 
 LIBRARIES = ("dmharness", "torch", "numpy", "numba", "scipy", "pandas", "scikit-learn", "optuna")
 _LIBRARY_FOLDERS = {Path(sysconfig.get_path(kind)) for kind in ("stdlib", "purelib", "platlib")}
+
+_first_seen: dict[str, tuple[object, bytes]] = {}
+"""By module: its spec, which a reload replaces, and its source at the time."""
 
 
 def library_versions() -> dict[str, str]:
@@ -21,31 +32,83 @@ def library_versions() -> dict[str, str]:
     return {"python": sys.version.split()[0], **versions}
 
 
-def code_digest(definition: object) -> str:
-    """Covers the module of a class or function, and every module of its own that it imports."""
-    definition = getattr(definition, "function", definition)
-    home = definition.__module__
+def code_digest(definition: Callable[..., object]) -> str:
+    """Covers a class or function, and the source or version of every module that it leads to."""
+    described = io.BytesIO()
+    describer = _Describer(described)
+    try:
+        describer.dump((definition, getattr(definition, "function", None)))
+        description = described.getvalue()
+    except Exception:
+        # It holds something like an open file. With no source either, no change could be seen.
+        description = definition.__qualname__.encode()
+        if not _has_source(definition):
+            description = uuid.uuid4().bytes
+
     contents: dict[str, bytes] = {}
-    _collect(home, {"dmharness", home.partition(".")[0]}, contents)
-    # An importable definition pickles as its name. Any other, such as a notebook's or a closure,
-    # pickles with its code and the values that it refers to.
-    parts = [cloudpickle.dumps(definition), *sorted(contents.values())]
+    own_packages = {"dmharness", definition.__module__.partition(".")[0]}
+    for module in describer.modules:
+        _collect(module, own_packages, contents)
+    parts = [description, *sorted(contents.values())]
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+
+
+def _has_source(definition: Callable[..., object]) -> bool:
+    """False for a closure or a notebook's definition, which depend on values of the moment."""
+    return "<locals>" not in definition.__qualname__ and definition.__module__ != "__main__"
+
+
+class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles alike in every process, for a digest only, and notes the modules that it meets."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.modules: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor):  # its pickle holds a memory address
+            return tuple, ([value.detach().cpu().numpy()],)
+        if isinstance(value, ModuleType):
+            self.modules.add(value.__name__)
+        elif isinstance(value, type):
+            self.modules.update(base.__module__ for base in value.__mro__)
+            if value.__module__ != "builtins":  # cloudpickle would give a local class a random id
+                members = {} if _has_source(value) or issubclass(value, BaseModel) else vars(value)
+                own = {name: member for name, member in members.items() if name != "_abc_impl"}
+                own.pop("__abstractmethods__", None)
+                bases = [] if _has_source(value) else list(value.__bases__)
+                return list, ([value.__qualname__],), None, iter([*bases, own])
+        elif callable(value) and isinstance(home := getattr(value, "__module__", None), str):
+            self.modules.add(home)
+        return super().reducer_override(value)
 
 
 def _collect(name: str, own_packages: set[str], contents: dict[str, bytes]) -> None:
     package = name.partition(".")[0]
-    if name in contents or (package in sys.stdlib_module_names and name != "__main__"):
+    if name in contents or package in sys.stdlib_module_names:
         return
     root = _source_file(package)
     installed = root is not None and not _LIBRARY_FOLDERS.isdisjoint(root.parents)
     if installed and package not in own_packages:
         contents[package] = f"{package} {_installed_version(package)}".encode()
     elif (path := _source_file(name)) is not None:
-        contents[name] = path.read_bytes()
+        contents[name] = _source_in_use(name, path)
         parent = name if path.stem == "__init__" else name.rpartition(".")[0]
         for imported in _imports(ast.parse(contents[name]), parent):
             _collect(imported, own_packages, contents)
+
+
+def _source_in_use(name: str, path: Path) -> bytes:
+    source, spec = path.read_bytes(), getattr(sys.modules.get(name), "__spec__", None)
+    if spec is not None:
+        if _first_seen.get(name, (None,))[0] is not spec:
+            _first_seen[name] = spec, source
+        if _first_seen[name][1] != source:
+            raise PluginError(
+                f"{path} has changed since it was imported, so the old code would run. "
+                f"Reload the module {name}, or restart Python."
+            )
+    return source
 
 
 def _source_file(name: str) -> Path | None:

@@ -65,10 +65,14 @@ class Run:
             reports = self._untrained(folder, tables, datasets)
             fingerprints = {name: record.fingerprint for name, record in datasets.items()}
             store = Store(runs, fingerprints, devices[0], self.say)
-            self._train(campaigns, devices, data, store)
+            workers = Workers(devices, data, self.registry.added_files, in_process=jobs == 1)
+            self.say(
+                f"{len(campaigns)} cells, {len(devices)} at a time on {device_name(devices[0])}"
+            )
+            self._train(campaigns, workers, store)
             trained = {each.cell.name: collation.finished(each) for each in campaigns}
             reports |= trained
-            manifest = self._manifest(tables, campaigns, reports, datasets, devices[0])
+            manifest = self._manifest(tables, reports, datasets, devices[0])
             output.write(folder, manifest, [reports[cell.name] for cell in self.cells])
             answer = leaderboard.write(folder)
         failures = [
@@ -123,7 +127,7 @@ class Run:
                     self.spec.trials,
                     has_oracle=problem.withheld_labels is not None,
                     oracle_data=oracle_data if cell.role == "baseline" else [],
-                    seeds_per_stack=campaign.seeds_per_stack(problem, device),
+                    seeds_per_stack=tables[table.name].seeds_per_stack,
                 )
                 for cell in cells
                 if not cell.skip_reason
@@ -147,22 +151,17 @@ class Run:
             then = earlier.manifest.datasets[name]
             kept = earlier.report(cell, table, self.spec.seeds, self.spec.trials)
             if kept is None or datasets.setdefault(name, then).fingerprint != then.fingerprint:
+                if cell not in self.chosen and earlier.has_rows(cell):
+                    self.say(f"{cell.name} has changed, so its earlier rows will be dropped.")
                 return collation.missing(cell)
             tables[table.name] = table if table.test_rows else earlier.table(table.name) or table
             return kept
 
         return {cell.name: report(cell) for cell in self.cells}
 
-    def _train(
-        self,
-        campaigns: Sequence[Campaign],
-        devices: Sequence[torch.device],
-        data: Mapping[str, Data],
-        store: Store,
-    ) -> None:
-        self.say(f"{len(campaigns)} cells, {len(devices)} at a time, on {device_name(devices[0])}")
+    def _train(self, campaigns: Sequence[Campaign], workers: Workers, store: Store) -> None:
         runs = {each.cell.name: each.most_runs for each in campaigns}
-        progress, workers = Progress(runs, len(devices), self.console), Workers(devices, data)
+        progress = Progress(runs, len(workers.idle), self.console)
         try:
             with progress.bars:
                 scheduler.complete(campaigns, workers, store, progress)
@@ -173,7 +172,6 @@ class Run:
     def _manifest(
         self,
         tables: Mapping[str, TableRecord],
-        campaigns: Sequence[Campaign],
         reports: Mapping[str, CellReport],
         datasets: dict[str, DatasetRecord],
         device: torch.device,
@@ -201,7 +199,6 @@ class Run:
             device=device_name(device),
             precision=" and ".join(sorted({table.train["precision"] for table in tables.values()})),
             trials_per_stack=campaign.TRIALS_PER_STACK,
-            seeds_per_stack={each.cell.table.name: each.seeds_per_stack for each in campaigns},
         )
 
 

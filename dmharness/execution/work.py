@@ -14,6 +14,7 @@ from dmharness.evaluation.measure import measure
 from dmharness.evaluation.prediction import predict
 from dmharness.spec.cells import Cell
 from dmharness.training.loop import Replica, Trainer
+from dmharness.training.randomness import seeded_globals
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ def failed(stack: Stack, error: BaseException) -> list[Outcome]:
 
 def run_stack(stack: Stack, data: Data, device: torch.device) -> list[Outcome]:
     try:
-        return _train_and_evaluate(stack, data, device)
+        with seeded_globals([replica.seed for replica in stack.replicas], device):
+            return _train_and_evaluate(stack, data, device)
     # A plugin that calls sys.exit has failed; it has not ended the run.
     except (Exception, SystemExit) as error:
         return failed(stack, error)

@@ -13,6 +13,7 @@ import loky
 import torch
 from threadpoolctl import threadpool_limits
 
+from dmharness.added import AddedFile
 from dmharness.contracts.data import Data
 from dmharness.errors import UserError, suggest
 from dmharness.execution.work import Outcome, Stack, failed, run_stack
@@ -66,26 +67,34 @@ def _run(stack: Stack, device: torch.device, data: Data | None = None) -> list[O
         return run_stack(stack, data or _worker_data[stack.cell.table.dataset.name], device)
 
 
-def _start_worker(data: Mapping[str, Data], parent: int) -> None:
+def _start_worker(data: Mapping[str, Data], files: Sequence[AddedFile], parent: int) -> None:
     def exit_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
         os._exit(1)
 
     _worker_data.update(data)
+    for file in files:
+        file.execute()
     # Ctrl-C reaches the whole process group; the parent alone answers it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
 class Workers:
-    """Each worker is a pool of one process, so that a crash takes only its own stack.
+    """Each worker is a pool of one process, so that a crash takes only its own stack."""
 
-    A single worker is this process itself, where a debugger can reach a plugin.
-    """
-
-    def __init__(self, devices: Sequence[torch.device], data: Mapping[str, Data]) -> None:
-        self._devices, self._data = devices, data
+    def __init__(
+        self,
+        devices: Sequence[torch.device],
+        data: Mapping[str, Data],
+        files: Sequence[AddedFile],
+        *,
+        in_process: bool,
+    ) -> None:
+        """With `in_process`, the one worker is this process, where a debugger reaches a plugin."""
+        self._devices, self._data, self._files = devices, data, files
+        self._in_process = in_process
         self._pools: dict[int, Any] = {}
         self._busy: dict[Future[list[Outcome]], tuple[int, Stack]] = {}
 
@@ -96,7 +105,7 @@ class Workers:
     def start(self, stack: Stack) -> None:
         slot = self.idle[0]
         future: Future[list[Outcome]]
-        if len(self._devices) == 1:
+        if self._in_process:
             future = Future()
             data = self._data[stack.cell.table.dataset.name]
             future.set_result(_run(stack, self._devices[slot], data))
@@ -105,7 +114,7 @@ class Workers:
                 self._pools[slot] = loky.ProcessPoolExecutor(
                     1,
                     initializer=_start_worker,
-                    initargs=(self._data, os.getpid()),
+                    initargs=(self._data, self._files, os.getpid()),
                     env=_ENVIRONMENT,
                 )
             future = self._pools[slot].submit(_run, stack, self._devices[slot])
@@ -114,10 +123,12 @@ class Workers:
     def next_finished(self) -> tuple[Stack, list[Outcome]]:
         future = wait(self._busy, return_when=FIRST_COMPLETED).done.pop()
         slot, stack = self._busy.pop(future)
-        if (error := future.exception()) is None:
-            return stack, future.result()
-        self._pools.pop(slot).shutdown(kill_workers=True)
-        return stack, failed(stack, error)
+        error = future.exception()
+        outcomes = future.result() if error is None else failed(stack, error)
+        # An error can leave a process unusable, as a failed assertion on a GPU does.
+        if outcomes[0].log and not self._in_process:
+            self._pools.pop(slot).shutdown(kill_workers=True)
+        return stack, outcomes
 
     def close(self) -> None:
         for pool in self._pools.values():

@@ -63,7 +63,6 @@ def store(folder: Path, *tables: Constructed, seeds: int = 3, **manifest: Any) -
         "device": "cpu",
         "precision": "float32",
         "trials_per_stack": 1,
-        "seeds_per_stack": {},
         **{key: {} for key in ("spec", "datasets", "packages", "plugins")},
     }
     folder.mkdir(parents=True, exist_ok=True)

@@ -77,20 +77,20 @@ class Trainer:
         )
         self.noise = Randomness(seeds, "latent noise", device)
         self.dropout = Randomness(seeds, "dropout", device)
-        self.validation_noise = Randomness(seeds, "validation noise", device)
+        self.method_noise = Randomness(seeds, "method", device)
 
         input_shape = train[seeds[0]].inputs.shape[1:]
         sampled = Need.POSTERIOR in cell.method.needs
         self.model = Model(
             cell.table.model, input_shape, classes, sampled, Randomness(seeds, "model", device)
         )
-        _, batch = self._forward(self.validation, self.validation_rows[0], self.validation_noise)
+        _, batch = self._forward(self.validation, self.validation_rows[0])
         clouds = self.task.clouds(batch)[0]
         setup = Setup(
             dimension=clouds[0].points.shape[2],
             groups=len(clouds),
             features=math.prod(input_shape),
-            randomness=Randomness(seeds, "method", device),
+            randomness=self.method_noise,
             dtype=dtype,
         )
         self.method = cell.method(method_options, setup).to(device)
@@ -110,9 +110,9 @@ class Trainer:
         self.replayed_step = None
         replayable = self.task.replayable and self.method.replayable
         if device.type == "cuda" and self.options.cuda_graphs and replayable:
-            sources = (self.noise, self.dropout, setup.randomness)
+            sources = (self.noise, self.dropout, self.method_noise)
             generators = [generator for source in sources for generator in source.generators]
-            self.replayed_step = ReplayedStep(self.step, generators)
+            self.replayed_step = ReplayedStep(generators)
 
     def fit(self) -> EarlyStopping:
         """Train, and leave each replica of `model` at its stopping point."""
@@ -140,7 +140,10 @@ class Trainer:
             ramp = (progress / self.options.ramp).clamp(max=1)
             paces = torch.stack([schedule, ramp], 1).to(self.weights.device)
             for rows, pace in zip(self.batches.draw(count), paces, strict=True):
-                (self.replayed_step or self.step)(rows, pace)
+                if self.replayed_step is None:
+                    self.step(rows, pace)
+                else:
+                    self.replayed_step(self.step, rows, pace)
 
     def step(self, rows: Tensor, pace: Tensor) -> None:
         """One update of every replica. Nothing in it waits for the device.
@@ -148,7 +151,7 @@ class Trainer:
         `pace` holds the shares of the learning rate and of the matching weight that apply.
         """
         schedule, ramp = pace
-        losses, batch = self._forward(self.batches, rows, self.noise)
+        losses, batch = self._forward(self.batches, rows)
         if self.matches:
             conditions = self.task.clouds(batch)
             if self.critic_optimiser is not None:
@@ -160,19 +163,20 @@ class Trainer:
     @torch.no_grad()
     def validation_objective(self) -> Tensor:
         """Task loss plus weighted divergence [batches, R], on the same rows and noise each time."""
-        self.validation_noise.rewind()
-        objectives = []
-        for rows in self.validation_rows:
-            losses, batch = self._forward(self.validation, rows, self.validation_noise)
-            if self.matches:
-                losses += self.weights * _mean_over(self.task.clouds(batch), self.method.divergence)
-            objectives.append(losses)
-        return torch.stack(objectives)
+        with self.noise.repeated(), self.method_noise.repeated():
+            return torch.stack([self._objective(rows) for rows in self.validation_rows])
 
-    def _forward(self, batches: Batches, rows: Tensor, noise: Randomness) -> tuple[Tensor, Batch]:
+    def _objective(self, rows: Tensor) -> Tensor:
+        losses, batch = self._forward(self.validation, rows)
+        if not self.matches:
+            return losses
+        return losses + self.weights * _mean_over(self.task.clouds(batch), self.method.divergence)
+
+    def _forward(self, batches: Batches, rows: Tensor) -> tuple[Tensor, Batch]:
         """The task loss [R], and what the task needs to form clouds."""
         inputs, labels = batches.gather(rows)
-        drawn = noise.normal(rows.shape[1], self.model.latent_width) if self.model.sampled else None
+        width = self.model.latent_width
+        drawn = self.noise.normal(rows.shape[1], width) if self.model.sampled else None
         dropout = self.dropout if batches is self.batches else None
         latent, logits, log_density = self.model(inputs, drawn, dropout)
         # Unlabelled rows have weight 0, so any class will do for them.

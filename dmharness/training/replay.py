@@ -16,26 +16,28 @@ class ReplayedStep:
     draw random numbers only from `generators`.
     """
 
-    def __init__(self, step: Callable[..., None], generators: Iterable[torch.Generator]) -> None:
-        self._step, self._calls = step, 0
+    def __init__(self, generators: Iterable[torch.Generator]) -> None:
+        self._calls = 0
         self._stream = torch.cuda.Stream()
         self._graph = torch.cuda.CUDAGraph()
         for generator in generators:
             self._graph.register_generator_state(generator)
         self._arguments: list[Tensor] = []
 
-    def __call__(self, *arguments: Tensor) -> None:
+    def __call__(self, step: Callable[..., None], *arguments: Tensor) -> None:
+        """`step` is not kept: in a cycle with its owner, a graph would be freed by the garbage
+        collector, perhaps in the middle of the next graph's recording, which that would ruin."""
         self._calls += 1
         if self._calls <= EAGER_CALLS:
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
-                self._step(*arguments)
+                step(*arguments)
             torch.cuda.current_stream().wait_stream(self._stream)
             return
         if not self._arguments:
             self._arguments = [argument.clone() for argument in arguments]
             with torch.cuda.graph(self._graph, stream=self._stream):
-                self._step(*self._arguments)
+                step(*self._arguments)
         for recorded, argument in zip(self._arguments, arguments, strict=True):
             recorded.copy_(argument)
         self._graph.replay()

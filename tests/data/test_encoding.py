@@ -5,6 +5,7 @@ import pytest
 from dmharness.contracts.data import Rows
 from dmharness.data.encoding import fit_encoder
 from dmharness.data.splitting import validation_mask
+from dmharness.errors import DataError
 
 
 @pytest.fixture
@@ -48,6 +49,14 @@ def test_unseen_categories_and_values_stay_in_bounds(rows):
     encoded = encode(new)
     assert abs(encoded).max() <= 1
     assert (encoded[0] == encoded[1]).all()
+
+
+@pytest.mark.parametrize("row", [0, 1999], ids=["held out", "training"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_missing_number_is_refused_by_name(rows, row, value):
+    rows.features.loc[row, "amount"] = value
+    with pytest.raises(DataError, match="'amount' has missing or infinite"):
+        fit_encoder(rows, np.arange(2000) >= 400)(rows.features)
 
 
 def test_seeds_hold_out_other_rows_but_as_many_of_each_stratum():

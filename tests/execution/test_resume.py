@@ -1,18 +1,20 @@
+import subprocess
 import sys
 
 import pandas as pd
 import pytest
 
 import dmharness
+from dmharness.errors import PluginError
 from dmharness.execution import workers
 
 PLUGIN = """
     import dmharness
-    from own_constants import POWER
+    from own_constants import power
 
     @dmharness.divergence
     def gap(x, y):
-        return (x.mean(0) - y.mean(0)).abs().pow(POWER).sum()
+        return (x.mean(0) - y.mean(0)).abs().pow(power()).sum()
 """
 
 
@@ -80,12 +82,58 @@ def test_a_change_in_a_module_that_a_plugin_imports_is_seen(
 ):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    plugin = write("mine.py", PLUGIN.replace("POWER\n", "power\n").replace("POWER", "power()"))
+    plugin = write("mine.py", PLUGIN)
     for power, expected in ((2, ["erm", "mmd", "gap"]), (2, []), (1, ["gap"])):
         write("own_constants.py", f"def power(): return {power}")
         monkeypatch.delitem(sys.modules, "own_constants", raising=False)
         run(spec | {"trials": 0}, add=[plugin])
         assert trained() == expected
+
+
+def test_a_module_edited_but_not_reloaded_is_refused(run, spec, write, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "own_constants", raising=False)
+    write("own_constants.py", "def power(): return 2")
+    run(spec | {"trials": 0}, add=[write("mine.py", PLUGIN)])
+    write("own_constants.py", "def power(): return 1")
+    with pytest.raises(PluginError, match="Reload the module own_constants"):
+        run(spec | {"trials": 0}, add=[tmp_path / "mine.py"])
+
+
+NOTEBOOK = """
+import sys, torch, dmharness, helper
+from dmharness.contracts.method import PairwiseMethod
+from dmharness.execution.provenance import code_digest
+
+SCALE = torch.tensor(float(sys.argv[1]))
+
+@dmharness.divergence
+def plain(x, y):
+    return helper.gap(x, y)
+
+class Scaled(PairwiseMethod):
+    class Options(PairwiseMethod.Options):
+        power: int = 2
+
+    def __init__(self, options, setup):
+        super().__init__(options, setup)
+
+    def between(self, first, second):
+        return SCALE * (first.points.mean() - second.points.mean())
+
+print(code_digest(plain.method), code_digest(Scaled))
+"""
+
+
+def test_a_notebooks_definitions_keep_their_digest_until_they_change(write, tmp_path):
+    def digests(scale, helper):
+        write("helper.py", f"def gap(x, y): return {helper}")
+        command = [sys.executable, "-B", "-c", NOTEBOOK, scale]
+        return subprocess.check_output(command, cwd=tmp_path).split()
+
+    first = digests("1", "x - y")
+    assert digests("1", "x - y") == first
+    assert not set(digests("2", "y - x")) & set(first)
 
 
 def test_a_change_in_a_closure_is_seen(run, spec, trained):

@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 
 import pandas as pd
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import dmharness
 from dmharness import records
+from dmharness.contracts.data import DataFile
 from dmharness.errors import DataError, UserError
 from dmharness.execution import output
 from dmharness.execution.workers import worker_devices
@@ -75,13 +77,36 @@ def test_workers_and_other_methods_do_not_change_a_result(run, spec, untimed):
 
     @dmharness.divergence
     def gap(x, y):
-        return scale * (x.mean(0) - y.mean(0)).square().sum()
+        return (scale * torch.rand(2) * (x.mean(0) - y.mean(0))).square().sum()
 
     alone = run(spec | {"methods": ["gap"]}, "alone", add=[gap])
     shared = run(spec | {"methods": ["sinkhorn", "gap"]}, "shared", add=[gap], jobs=2)
     assert set(shared["status"]) == {"ok"}
     shared = shared[shared["method"] != "sinkhorn"].reset_index(drop=True)
     pd.testing.assert_frame_equal(untimed(alone), untimed(shared), check_exact=True)
+
+
+def test_an_added_file_works_in_workers_whatever_it_holds(run, spec, write, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    write("neighbour.py", "POWER = 2")
+    source = """
+        import functools, threading
+        import dmharness
+        from neighbour import POWER
+
+        LOCK = threading.Lock()
+
+        @functools.cache
+        def power():
+            return POWER
+
+        @dmharness.divergence
+        def gap(x, y):
+            with LOCK:
+                return (x.mean() - y.mean()) ** power()
+    """
+    results = run(spec | {"methods": ["gap"], "trials": 0}, add=[write("mine.py", source)], jobs=2)
+    assert statuses(results) == {"erm": "ok", "gap": "ok"}
 
 
 def test_a_cell_that_raises_or_turns_nan_fails_alone(run, spec, tmp_path):
@@ -129,8 +154,6 @@ def test_unfit_data_is_refused_before_anything_is_written(run, spec, tmp_path, t
 
 
 def test_missing_data_names_the_flag_that_runs_the_rest(run, spec, toys):
-    from dmharness.contracts.data import DataFile
-
     class Absent(toys[0]):
         name, files = "absent", (DataFile("absent/rows.csv", "0" * 64),)
 

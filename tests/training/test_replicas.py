@@ -126,6 +126,15 @@ def test_every_method_starts_from_the_same_weights_and_batches(cell_of, session_
     assert torch.equal(erm.batches.draw(3), vaub.batches.draw(3))
 
 
+def test_validation_repeats_its_noise_and_leaves_training_alone(cell_of, session_of):
+    cell = cell_of({"method": "vaub", "noise": 0.5, "weight": 1}, FAIRNESS, train=SHORT)
+    checked, unchecked = (session_of(cell).trainer for _ in range(2))
+    assert torch.equal(checked.validation_objective(), checked.validation_objective())
+    for trainer in (checked, unchecked):
+        trainer.advance(0, 3)
+    assert torch.equal(checked.model.head.weight, unchecked.model.head.weight)
+
+
 def test_weight_zero_trains_as_erm(cell_of, session_of):
     logits = []
     for method in ("erm", {"method": "sinkhorn", "weight": 0}):
