@@ -91,6 +91,7 @@ class Batch:
 class Predictions:
     """One trained model on one split."""
 
+    inputs: NDArray[np.float32]  # [n, ...]
     logits: NDArray[np.float64]  # [n, classes]
     latent: NDArray[np.float32]  # [n, latent]
     labels: NDArray[np.int64]
@@ -104,9 +105,7 @@ class Predictions:
         return replace(self, logits=logits)
 
     def where(self, rows: NDArray[np.bool_]) -> "Predictions":
-        return Predictions(
-            self.logits[rows], self.latent[rows], self.labels[rows], self.groups[rows]
-        )
+        return Predictions(**{name: values[rows] for name, values in vars(self).items()})
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,6 @@ def predict(model: Model, splits: dict[int, Split], seeds: Sequence[int]) -> lis
     latents = torch.cat([output.latent for output in outputs], 1).cpu().numpy()
     logits = torch.cat([output.logits for output in outputs], 1).cpu().double().numpy()
     return [
-        Predictions(logits[replica], latents[replica], splits[seed].labels, splits[seed].groups)
-        for replica, seed in enumerate(seeds)
+        Predictions(split.inputs, logits[replica], latents[replica], split.labels, split.groups)
+        for replica, split in enumerate(splits[seed] for seed in seeds)
     ]

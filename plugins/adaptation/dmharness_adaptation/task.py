@@ -5,7 +5,6 @@ from typing import ClassVar
 
 import numpy as np
 from scipy.spatial.distance import jensenshannon
-from scipy.stats import entropy
 
 from dmharness import hookimpl, metrics
 from dmharness.contracts.data import Data, Domain
@@ -23,6 +22,8 @@ from dmharness.data.splitting import encoded_splits, validation_mask
 from dmharness.errors import DataError
 from dmharness.evaluation.scores import classification_metrics, constant_predictor
 from dmharness.records import Column
+
+from .consistency import neighbour_information
 
 SOURCE, TARGET = 0, 1
 
@@ -69,7 +70,8 @@ class Adaptation(Task):
     }
     defaults: ClassVar = {
         "model": {"layer_norm": True, "dropout": 0.0},
-        "train": {"steps": 2000, "batch_size": 128, "weight_decay": 0.1},
+        # On digits, bfloat16 saves a quarter of the time and can cost a point of accuracy.
+        "train": {"steps": 2000, "batch_size": 128, "weight_decay": 0.1, "precision": "float32"},
     }
 
     def offers(self) -> frozenset[Need]:
@@ -77,8 +79,8 @@ class Adaptation(Task):
 
     def selection_rule(self) -> str:
         return (
-            "the highest source validation accuracy plus the mutual information between target "
-            "validation rows and their predictions, as a share of its maximum; no target label"
+            "the highest source validation accuracy plus the mutual information, from 0 to 1, "
+            "between the predictions for neighbouring target validation rows; no target label"
         )
 
     def prepare(self, data: Data, seed: int, validation_fraction: float) -> Problem:
@@ -106,12 +108,11 @@ class Adaptation(Task):
         return [batch.latent_clouds()]
 
     def score(self, validation: Predictions) -> float:
-        # Source accuracy alone would pick no matching. The information is high only where target
-        # predictions are confident and also spread over the classes.
-        probs = _domain(validation, TARGET).probs
-        classes = probs.shape[1]
-        information = entropy(probs.mean(0), base=classes) - entropy(probs.T, base=classes).mean()
-        return _accuracy(validation, SOURCE) + float(information)
+        # Source accuracy alone would pick no matching.
+        target = _domain(validation, TARGET)
+        classes = target.logits.shape[1]
+        information = neighbour_information(target.inputs, target.logits.argmax(1), classes)
+        return _accuracy(validation, SOURCE) + information
 
     def oracle_score(self, validation: Predictions) -> float:
         return _accuracy(validation, TARGET)

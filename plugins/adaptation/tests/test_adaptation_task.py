@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.stats import entropy
 
 import dmharness
 from dmharness.contracts.task import UNLABELLED, Predictions
@@ -60,17 +61,21 @@ def test_no_target_label_reaches_training_or_validation(cell_of, dataset):
     assert problem.withheld_labels.min() == problem.test.labels.min() == 0
 
 
-def test_the_score_wants_confident_and_varied_target_predictions(cell_of):
-    task, classes = cell_of("erm", TASK).table.default_task(), np.arange(30) % 3
-    labels, groups = np.r_[classes, np.full(30, UNLABELLED)], np.repeat([0, 1], 30)
+def test_the_score_wants_a_class_for_each_cluster_of_the_target(cell_of):
+    task, generator = cell_of("erm", TASK).table.default_task(), np.random.default_rng(0)
+    clusters = np.repeat([0, 1, 2], [300, 150, 150])
+    inputs = 20 * np.eye(3)[clusters] + generator.normal(size=(600, 3))
+    labels, groups = np.r_[clusters, np.full(600, UNLABELLED)], np.repeat([0, 1], 600)
 
-    def score(target_logits):
-        logits = np.r_[np.eye(3)[classes], target_logits]
-        return task.score(Predictions(logits, logits, labels, groups))
+    def score(predicted):
+        logits = np.eye(3)[np.r_[clusters, predicted]]
+        return task.score(Predictions(np.r_[inputs, inputs], logits, logits, labels, groups))
 
-    assert score(50 * np.eye(3)[classes]) == pytest.approx(2)
-    assert score(50 * np.eye(3)[0 * classes]) == pytest.approx(1)
-    assert score(np.zeros((30, 3))) == pytest.approx(1)
+    assert score(clusters) == pytest.approx(1 + entropy([2, 1, 1], base=3))
+    assert score(0 * clusters) == pytest.approx(1)
+    assert score(generator.permutation(clusters)) == pytest.approx(1, abs=0.01)
+    forced_to_balance = np.r_[np.repeat([1, 2], 50), clusters[100:]]
+    assert score(forced_to_balance) < score(clusters) - 0.1
 
 
 def test_data_without_a_target_is_refused(cell_of, dataset):

@@ -19,7 +19,7 @@ def forecasts(seed, temperature, count=20_000):
     log_odds = generator.normal(0, 2, count)
     labels = (generator.logistic(size=count) < log_odds).astype(int)
     logits = np.c_[np.zeros(count), temperature * log_odds]
-    return Predictions(logits, logits, labels, np.zeros_like(labels))
+    return Predictions(logits, logits, logits, labels, np.zeros_like(labels))
 
 
 def test_mmd_on_the_clouds_is_one_gram_matrix_of_residuals(task):

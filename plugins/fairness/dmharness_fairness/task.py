@@ -64,7 +64,7 @@ class Fairness(Task):
         """A column, or several whose combinations form the groups."""
         site: Literal["latent", "logit"] = "latent"
         min_dp_ratio: Annotated[float, Field(ge=0, le=1)] = 0.8
-        margin: Annotated[float, Field(ge=0)] = 1.0
+        margin: Annotated[float, Field(ge=0)] = 0.5
         """Standard errors by which a trial's validation ratio must clear `min_dp_ratio`."""
 
     def __init__(self, options: Sequence[Options], device: torch.device) -> None:

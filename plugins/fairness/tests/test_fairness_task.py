@@ -21,7 +21,7 @@ def task_of(cell_of):
 
 def predictions(margins, labels, groups):
     logits = np.c_[np.zeros(len(margins)), margins]
-    return Predictions(logits, logits, np.asarray(labels), np.asarray(groups))
+    return Predictions(logits, logits, logits, np.asarray(labels), np.asarray(groups))
 
 
 def test_the_sensitive_column_is_not_an_input(task_of, dataset):
