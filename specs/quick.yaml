@@ -7,5 +7,5 @@ methods: [mmd, sinkhorn, adversarial, vaub]
 tasks:
   - {task: fairness, dataset: adult, sensitive: sex, site: [latent, logit], min_dp_ratio: 0.8}
   - {task: calibration, dataset: adult}
-  - {task: adaptation, dataset: mnist-digits}
-train: {steps: 300}
+  - {task: adaptation, dataset: mnist-digits, train: {steps: 600}}
+train: {steps: 400}

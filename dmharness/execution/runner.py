@@ -95,15 +95,13 @@ class Run:
         seconds = 0.0
         for dataset in dict.fromkeys(cell.table.dataset for cell in self.chosen):
             try:
-                data = load_datasets([dataset], data_dir, self.say, download=False)[
-                    dataset.name
-                ].data
+                (loaded,) = load_datasets([dataset], data_dir, self.say, download=False).values()
             except MissingData:
                 yield f"The estimate leaves out {dataset.name}, whose files are not at hand."
                 continue
             cells = [cell for cell in self.chosen if cell.table.dataset is dataset]
-            _, campaigns = self._prepare(cells, {dataset.name: data}, devices[0])
-            seconds += estimate.worker_seconds(campaigns, data, devices[0])
+            _, campaigns = self._prepare(cells, {dataset.name: loaded.data}, devices[0])
+            seconds += estimate.worker_seconds(campaigns, loaded.data, devices[0])
         duration = timedelta(seconds=round(seconds / len(devices)))
         where = device_name(devices[0])
         yield f"About {duration} from scratch, {len(devices)} at a time on {where}."

@@ -67,15 +67,18 @@ def _run(stack: Stack, device: torch.device, data: Data | None = None) -> list[O
         return run_stack(stack, data or _worker_data[stack.cell.table.dataset.name], device)
 
 
-def _start_worker(data: Mapping[str, Data], files: Sequence[AddedFile], parent: int) -> None:
+def _receive(data: Mapping[str, Data], files: Sequence[AddedFile]) -> None:
+    _worker_data.update(data)
+    for file in files:
+        file.execute()
+
+
+def _start_worker(parent: int) -> None:
     def exit_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
         os._exit(1)
 
-    _worker_data.update(data)
-    for file in files:
-        file.execute()
     # Ctrl-C reaches the whole process group; the parent alone answers it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=exit_with_parent, daemon=True).start()
@@ -112,11 +115,11 @@ class Workers:
         else:
             if slot not in self._pools:
                 self._pools[slot] = loky.ProcessPoolExecutor(
-                    1,
-                    initializer=_start_worker,
-                    initargs=(self._data, self._files, os.getpid()),
-                    env=_ENVIRONMENT,
+                    1, initializer=_start_worker, initargs=(os.getpid(),), env=_ENVIRONMENT
                 )
+                # As an argument of the initializer, the data would block this process until the
+                # worker had imported torch, and workers would start one after another.
+                self._pools[slot].submit(_receive, self._data, self._files)
             future = self._pools[slot].submit(_run, stack, self._devices[slot])
         self._busy[future] = slot, stack
 

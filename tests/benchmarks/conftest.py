@@ -21,7 +21,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--default-steps",
         action="store_true",
-        help="train for each task's default steps in test_training.py and test_spec.py",
+        help="train for each task's default steps in the training, spec and worker benchmarks",
     )
 
 

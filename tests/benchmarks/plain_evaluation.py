@@ -23,7 +23,8 @@ def predictions_of(network, problem):
 
     def on(split):
         logits, latent, _ = network(torch.from_numpy(split.inputs))
-        return Predictions(logits.double().numpy(), latent.numpy(), split.labels, split.groups)
+        outputs = logits.double().numpy(), latent.numpy()
+        return Predictions(split.inputs, *outputs, split.labels, split.groups)
 
     return on(problem.validation), on(problem.test)
 

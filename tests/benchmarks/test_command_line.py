@@ -37,7 +37,9 @@ def test_help(compare):
 
 
 @pytest.mark.skipif(loky.cpu_count() < 2, reason="needs two cores")
-def test_two_workers(compare, tmp_path):
+def test_two_workers(compare, tmp_path, pytestconfig):
+    spec = SPEC | {"train": NEVER_STOP} if pytestconfig.getoption("--default-steps") else SPEC
+
     def run(name, spec, jobs):
         path = tmp_path / f"{name}.yaml"
         path.write_text(json.dumps(spec))
@@ -48,7 +50,7 @@ def test_two_workers(compare, tmp_path):
     compare(
         "two workers against one",
         "fairness at both sites",
-        partial(run, "two", SPEC, jobs=2),
-        partial(run, "one", SPEC, jobs=1),
+        partial(run, "two", spec, jobs=2),
+        partial(run, "one", spec, jobs=1),
         rounds=1,
     )

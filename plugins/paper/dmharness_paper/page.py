@@ -36,8 +36,8 @@ INTERVALS = (
 )
 RECIPE = (
     "Our Sinkhorn and MMD columns follow the paper's recipe here (geomloss defaults, biased MMD). "
-    "The paper's depend on sizes that it does not give, so they are not targets. It does not "
-    "define its ±, and it has no row without matching (erm)."
+    "The paper's depend on sizes and, in calibration, on points that it does not specify, so they "
+    "are not targets. It does not define its ±, and it has no row without matching (erm)."
 )
 
 
