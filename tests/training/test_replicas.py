@@ -106,8 +106,10 @@ def test_a_replayed_step_equals_the_step_itself(cell_of, session_of, method, tas
 
 @pytest.mark.parametrize(("method", "task"), CELLS)
 def test_bfloat16_tracks_float32_in_a_stack_or_alone(cell_of, session_of, method, task):
+    """Over a few steps only, because training amplifies any rounding until the paths part."""
+
     def movement(precision, replicas):
-        cell = cell_of(method, TASKS[task], train=SHORT | {"precision": precision})
+        cell = cell_of(method, TASKS[task], train=SHORT | {"steps": 3, "precision": precision})
         session = session_of(cell, replicas)
         before = session.predictions("validation")[-1].logits
         session.trainer.fit()
@@ -116,7 +118,7 @@ def test_bfloat16_tracks_float32_in_a_stack_or_alone(cell_of, session_of, method
     replicas = unlike_replicas(method, task)
     stacked = movement("bfloat16", replicas)
     for other in (movement("bfloat16", replicas[-1:]), movement("float32", replicas)):
-        assert np.linalg.norm(stacked - other) < 0.1 * np.linalg.norm(other)
+        assert np.linalg.norm(stacked - other) < 0.05 * np.linalg.norm(other)
 
 
 def test_every_method_starts_from_the_same_weights_and_batches(cell_of, session_of):
