@@ -113,14 +113,10 @@ class Earlier:
             return None
         labels = {cell.label, *(then.references if cell.role == "baseline" else ())}
         kept = [record for record in then.cells if record.method in labels]
+        if not kept or (self.manifest.seeds, self.manifest.trials) != (seeds, trials):
+            return None
         wanted = cell_record(cell, status="ok")
-        before = kept and (
-            kept[0].options,
-            kept[0].search,
-            self.manifest.seeds,
-            self.manifest.trials,
-        )
-        if before != (wanted.options, wanted.search, seeds, trials):
+        if (kept[0].options, kept[0].search) != (wanted.options, wanted.search):
             return None
 
         def own(lines: list[Line]) -> list[Line]:
