@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dmharness import divergences, metrics
+    from dmharness.contracts.encoder import encoder
     from dmharness.contracts.function import divergence
     from dmharness.evaluation.measure import measure
     from dmharness.execution.runner import run
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from dmharness.spec.models import Spec
 
 __version__ = "0.1.0"
-__all__ = ["Spec", "divergence", "divergences", "hookimpl", "measure", "metrics", "run"]
+__all__ = ["Spec", "divergence", "divergences", "encoder", "hookimpl", "measure", "metrics", "run"]
 
 # A wheel holds plugins/ and specs/ inside this package; a checkout holds them beside it.
 if not (Path(__file__).parent / "plugins").is_dir():
@@ -23,6 +24,7 @@ if not (Path(__file__).parent / "plugins").is_dir():
 _HOMES = {
     "Spec": "spec.models",
     "divergence": "contracts.function",
+    "encoder": "contracts.encoder",
     "hookimpl": "hookspecs",
     "measure": "evaluation.measure",
     "run": "execution.runner",

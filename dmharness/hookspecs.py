@@ -7,6 +7,7 @@ from pluggy import HookimplMarker, HookspecMarker
 
 if TYPE_CHECKING:
     from dmharness.contracts.data import Dataset
+    from dmharness.contracts.encoder import Encoder
     from dmharness.contracts.method import Method
     from dmharness.contracts.task import Task
 
@@ -29,4 +30,10 @@ def dmharness_tasks() -> "Iterable[type[Task]]":
 @hookspec
 def dmharness_datasets() -> "Iterable[type[Dataset]]":
     """The plugin's datasets."""
+    raise NotImplementedError
+
+
+@hookspec
+def dmharness_encoders() -> "Iterable[type[Encoder]]":
+    """The plugin's encoders."""
     raise NotImplementedError

@@ -1,9 +1,9 @@
-"""The methods, tasks and datasets at hand, and the package that each comes from."""
+"""The methods, tasks, datasets and encoders at hand, and the package that each comes from."""
 
 import inspect
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +14,7 @@ import pluggy
 from dmharness import __version__, hookspecs
 from dmharness.added import AddedFile
 from dmharness.contracts.data import Dataset
+from dmharness.contracts.encoder import Encoder, encoder_of
 from dmharness.contracts.function import Divergence
 from dmharness.contracts.method import Method, NoMatching
 from dmharness.contracts.task import Task
@@ -24,11 +25,16 @@ NAME_PATTERN = r"\w[\w.+-]{0,63}"
 """Names become parts of file names and of `--only` patterns."""
 NAME_RULE = "up to 64 letters, digits and _ . + -, with none of . + - first"
 
-PluginClass = type[Method] | type[Task] | type[Dataset]
-Addable: TypeAlias = str | os.PathLike[str] | PluginClass | Divergence
-Kind = TypeVar("Kind", Method, Task, Dataset)
+PluginClass = type[Method] | type[Task] | type[Dataset] | type[Encoder]
+Addable: TypeAlias = str | os.PathLike[str] | PluginClass | Divergence | Callable[..., object]
+Kind = TypeVar("Kind", Method, Task, Dataset, Encoder)
 
-_HOOKS = {"dmharness_methods": Method, "dmharness_tasks": Task, "dmharness_datasets": Dataset}
+_HOOKS = {
+    "dmharness_methods": Method,
+    "dmharness_tasks": Task,
+    "dmharness_datasets": Dataset,
+    "dmharness_encoders": Encoder,
+}
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,7 @@ class Registry:
         self.methods: Catalogue[Method] = Catalogue("method")
         self.tasks: Catalogue[Task] = Catalogue("task")
         self.datasets: Catalogue[Dataset] = Catalogue("dataset")
+        self.encoders: Catalogue[Encoder] = Catalogue("encoder")
         self.broken: list[BrokenPlugin] = []
         self.added_files: list[AddedFile] = []
         self._register([NoMatching], CORE_PACKAGE, __version__)
@@ -96,10 +103,14 @@ class Registry:
         return registry
 
     @property
+    def catalogues(self) -> tuple[Catalogue[Any], ...]:
+        """In the order of their hooks."""
+        return self.methods, self.tasks, self.datasets, self.encoders
+
+    @property
     def conflicts(self) -> list[str]:
         """A message for each name that cannot be used, because several plugins provide it."""
-        catalogues = (self.methods, self.tasks, self.datasets)
-        return [message for catalogue in catalogues for message in catalogue.conflicts.values()]
+        return [message for each in self.catalogues for message in each.conflicts.values()]
 
     def add(self, item: Addable) -> list[str]:
         """Add a .py file, a class or a decorated function. Returns the names of its methods."""
@@ -120,9 +131,8 @@ class Registry:
         return [plugin.name for plugin in classes if issubclass(plugin, Method)]
 
     def _catalogue(self, plugin: PluginClass) -> Catalogue[Any]:
-        if issubclass(plugin, Method):
-            return self.methods
-        return self.tasks if issubclass(plugin, Task) else self.datasets
+        kinds = zip(_HOOKS.values(), self.catalogues, strict=True)
+        return next(catalogue for kind, catalogue in kinds if issubclass(plugin, kind))
 
     def _register(self, classes: Iterable[PluginClass], package: str, version: str) -> None:
         for plugin in classes:
@@ -162,7 +172,11 @@ def _contributions(module: ModuleType) -> list[PluginClass]:
         if marked is None and name in _HOOKS and inspect.isfunction(value):
             raise PluginError(f"'{name}' lacks the decorator @dmharness.hookimpl.")
 
-    classes = [_checked(value) for value in vars(module).values() if isinstance(value, Divergence)]
+    classes = [
+        _checked(value)
+        for value in vars(module).values()
+        if isinstance(value, Divergence) or encoder_of(value)
+    ]
     for hook, kind in _HOOKS.items():
         for returned in getattr(manager.hook, hook)():
             if not isinstance(returned, Iterable):
@@ -177,7 +191,7 @@ def _contributions(module: ModuleType) -> list[PluginClass]:
 
 
 def _checked(item: object, kinds: tuple[type, ...] = tuple(_HOOKS.values())) -> PluginClass:
-    plugin: Any = item.method if isinstance(item, Divergence) else item
+    plugin: Any = item.method if isinstance(item, Divergence) else encoder_of(item) or item
     if not (isinstance(plugin, type) and issubclass(plugin, kinds)):
         expected = " or ".join(kind.__name__ for kind in kinds)
         hint = " Put @dmharness.divergence on it." if inspect.isfunction(item) else ""

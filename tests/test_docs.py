@@ -51,7 +51,7 @@ def test_the_options_of_each_method_are_as_documented(installed, name):
         return [float(number) for number in re.findall(r"[\d.]+", text)]
 
     assert {key: numbers(default) for key, default, _ in rows} == {
-        key: numbers(str(value)) for key, value in options().model_dump().items()
+        key: numbers(str(value)) for key, value in options().model_dump(exclude={"delta"}).items()
     }
     assert {key: numbers(span) for key, _, span in rows if span.strip()} == ranges
 

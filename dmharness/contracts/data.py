@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+
+UNLABELLED = -1
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,11 @@ class Rows:
 
     features: pd.DataFrame | NDArray[Any]
     """A table of numeric and categorical columns, or float32 images [n, c, h, w] in 0..1."""
-    labels: NDArray[np.int64]
-    """Indices into `Data.classes`."""
+    labels: NDArray[Any]
+    """int64 indices into `Data.classes`, or float64 values if there are no classes.
+
+    A target whose labels nobody has holds UNLABELLED throughout.
+    """
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,17 @@ class Domain:
 
 @dataclass(frozen=True)
 class Data:
-    """A loaded dataset. With two classes, the second is the positive one."""
+    """A loaded dataset. Of two classes the second is the positive one; none means regression."""
 
     classes: tuple[str, ...]
     source: Domain
     target: Domain | None = None
+    others: tuple[Domain, ...] = ()
+    """Further domains, from which a task may take its sources and its target."""
+
+    @property
+    def domains(self) -> tuple[Domain, ...]:
+        return (self.source, *([self.target] if self.target else []), *self.others)
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,8 @@ class Dataset(ABC):
 
     name: ClassVar[str]
     credit: ClassVar[str] = ""
+    defaults: ClassVar[Mapping[str, Mapping[str, object]]] = {}
+    """Values under "model" and "train" that suit this data. They override the task's."""
     files: ClassVar[tuple[DataFile, ...]] = ()
 
     @abstractmethod

@@ -6,13 +6,13 @@ so no operation may mix values along the first axis.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import Enum
 from itertools import combinations
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from dmharness.contracts import options as base
@@ -23,6 +23,7 @@ class Need(Enum):
     """What a method may need beyond points. The value completes "needs ..." in a skip reason."""
 
     POSTERIOR = "a sampled latent and the inputs it encodes"
+    CLASSES = "predicted class probabilities"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Cloud:
     weights: Tensor | None = None  # [R, n], summing to 1; None is uniform
     rows: Tensor | None = None  # [n]; points with one id, in any cloud, come from one data row
     posterior: Posterior | None = None
+    probs: Tensor | None = None  # [R, n, classes], predicted for the row of each point
+    beliefs: Tensor | None = None  # as `probs`, but one-hot where matching may use a true label
 
     def mean(self, values: Tensor) -> Tensor:
         """The weighted mean over the points: [R, n, ...] to [R, ...], as float32."""
@@ -50,8 +53,36 @@ class Cloud:
         return torch.einsum("rn...,rn->r...", values.float(), self.weights)
 
     def detach(self) -> "Cloud":
-        weights = None if self.weights is None else self.weights.detach()
-        return Cloud(self.points.detach(), weights, self.rows)
+        """Without gradients, and without the posterior."""
+        held = {field.name: getattr(self, field.name) for field in fields(self)}
+        return Cloud(**{k: v.detach() for k, v in held.items() if isinstance(v, Tensor)})  # type: ignore[arg-type]
+
+
+Conditions = list[list[Cloud]]
+"""For each condition, the clouds that should match."""
+
+
+def shuffled(clouds: Sequence[Cloud], randomness: Randomness) -> list[Cloud]:
+    """The same points dealt out anew, so that the clouds differ by chance alone."""
+    sizes = [cloud.points.shape[1] for cloud in clouds]
+    order = randomness.uniform(sum(sizes), 1).argsort(1)
+
+    def dealt(parts: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        given = [part for part in parts if part is not None]
+        if len(given) < len(parts):
+            return [None] * len(parts)
+        return torch.split(torch.cat(given, 1).take_along_dim(order, 1), sizes, 1)
+
+    if any(cloud.weights is not None or cloud.rows is not None for cloud in clouds):
+        raise NotImplementedError("a task with weighted or paired clouds must define null_clouds")
+    points, probs, beliefs = (
+        dealt([getattr(cloud, name) for cloud in clouds]) for name in ("points", "probs", "beliefs")
+    )
+    return [
+        Cloud(part, probs=probs[group], beliefs=beliefs[group])
+        for group, part in enumerate(points)
+        if part is not None
+    ]
 
 
 @dataclass(frozen=True)
@@ -66,6 +97,8 @@ class Setup:
     """The source of initial weights and noise; the global generator would couple replicas."""
     dtype: torch.dtype = torch.float32
     """Clouds are float32. A method may cast to this on the way into its own layers."""
+    classes: int = 0
+    """The width of `Cloud.probs`."""
 
     def per_replica(self, values: Sequence[float]) -> Tensor:
         """An option's values as a tensor [R] on the training device."""
@@ -84,9 +117,19 @@ class Method(nn.Module, ABC):
     replayable: ClassVar[bool] = False
     """Whether a step can be recorded once and replayed: it runs the same tensor operations every
     time, reads no value back to the host, and takes its noise from `Setup.randomness`."""
+    unknown_offset: ClassVar[bool] = False
+    """Whether `divergence` holds a constant that nobody knows, so that no slack can bound it."""
 
     class Options(base.Options):
         weight: Annotated[float, Field(ge=0), base.Search(0.01, 100.0)] = 1.0
+        delta: Annotated[float, Field(ge=0)] | None = None
+        """A slack in place of the weight: the divergence that may remain, above chance."""
+
+        @model_validator(mode="after")
+        def _refuse_weight_beside_slack(self) -> Self:
+            if self.delta is not None and "weight" in self.model_fields_set:
+                raise ValueError("give `weight` or `delta`, not both: a slack finds its own weight")
+            return self
 
     def __init__(self, options: Sequence[Options], setup: Setup) -> None:
         """`options` has an entry for each replica. They differ in tuned fields only."""

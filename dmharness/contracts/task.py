@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,11 +12,13 @@ from scipy.special import softmax
 from torch import Tensor
 
 from dmharness.contracts import options as base
+from dmharness.contracts.data import UNLABELLED as UNLABELLED
 from dmharness.contracts.data import Data
-from dmharness.contracts.method import Cloud, Need, Posterior
+from dmharness.contracts.method import Cloud, Conditions, Need, Posterior, Setup, shuffled
+from dmharness.contracts.objective import Objective
+from dmharness.data.encoding import Encoder
 from dmharness.records import Column
-
-UNLABELLED = -1
+from dmharness.training.randomness import Randomness
 
 Metrics = dict[str, float | str]
 """Columns of results.csv. Text holds a curve as JSON; NaN is a value that is undefined."""
@@ -27,8 +29,25 @@ class Split:
     """Encoded rows."""
 
     inputs: NDArray[np.float32]  # [n, features] or [n, channels, height, width]
-    labels: NDArray[np.int64]  # [n]; a group is either labelled throughout or UNLABELLED
+    labels: NDArray[Any]  # [n], int64 or for regression float32; UNLABELLED or NaN if unknown
     groups: NDArray[np.int64]  # [n], indices into Problem.groups
+    strata: NDArray[np.int64] | None = None
+    """[n]: a batch holds equally many rows of each. Without it, of each group. A stratum is
+    labelled throughout or not at all."""
+
+    @property
+    def labelled(self) -> NDArray[np.bool_]:
+        real = self.labels.dtype.kind == "f"
+        return np.asarray(~np.isnan(self.labels) if real else self.labels != UNLABELLED)
+
+    @staticmethod
+    def joined(splits: Sequence["Split"]) -> "Split":
+        """The rows of all, one after another. They must come from one encoder."""
+        return Split(
+            np.concatenate([split.inputs for split in splits]),
+            np.concatenate([split.labels for split in splits]),
+            np.concatenate([split.groups for split in splits]),
+        )
 
 
 @dataclass(frozen=True)
@@ -39,23 +58,29 @@ class Problem:
     validation: Split
     test: Split
     classes: int
+    """0 for regression, where the two logits are a Gaussian's mean and log deviation."""
     groups: tuple[str, ...]
     withheld_labels: NDArray[np.int64] | None = None
     """Validation labels with the UNLABELLED ones filled in. Only the oracle score sees them."""
     facts: Mapping[str, float] = field(default_factory=dict)
     """Properties of the data that reports cite."""
+    encoder: Encoder | None = None
+    """What made the inputs. Without it, no model can be saved."""
+    label_scale: tuple[float, float] = (0.0, 1.0)
+    """For regression, the mean and deviation by which the labels were standardised."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The model's view of one step: R replicas, and n rows ordered by group."""
+    """The model's view of one step: R replicas, and n rows ordered by stratum."""
 
     model_inputs: Tensor  # [R, n, ...], in the precision of training
     labels: Tensor  # [R, n]
     latent: Tensor  # [R, n, latent]
     logits: Tensor  # [R, n, classes]
     log_density: Tensor | None  # [R, n], where the latent is sampled
-    sizes: Sequence[int]  # rows of each group
+    sizes: Sequence[int]  # rows of each stratum
+    needs: frozenset[Need] = frozenset(Need)  # the method's; a task may leave out the rest
 
     @property
     def inputs(self) -> Tensor:
@@ -68,7 +93,7 @@ class Batch:
         return self.logits.mT.softmax(1).mT
 
     def latent_clouds(self) -> list[Cloud]:
-        """A cloud for each group, of the latent scaled to a mean squared norm of 1.
+        """A cloud for each stratum, of the latent scaled to a mean squared norm of 1.
 
         Left as it is, the latent could meet any geometric penalty by shrinking.
         """
@@ -83,6 +108,21 @@ class Batch:
             for part, *drawn in zip(*map(self.by_group, wholes), strict=True)
         ]
 
+    def with_classes(self, clouds: Sequence[Cloud], labelled: Sequence[int] = ()) -> list[Cloud]:
+        """The strata's clouds with what `Need.CLASSES` asks for. Matching may use the true labels
+        of the strata in `labelled`."""
+        if Need.CLASSES not in self.needs:
+            return list(clouds)
+        probs = self.by_group(self.probs)
+        beliefs = list(probs)
+        classes = torch.arange(self.logits.shape[2], device=self.logits.device)
+        for stratum in labelled:
+            beliefs[stratum] = (self.by_group(self.labels)[stratum][:, :, None] == classes).float()
+        return [
+            replace(cloud, probs=predicted, beliefs=believed)
+            for cloud, predicted, believed in zip(clouds, probs, beliefs, strict=True)
+        ]
+
     def by_group(self, values: Tensor) -> Sequence[Tensor]:
         return torch.split(values, list(self.sizes), dim=1)
 
@@ -94,7 +134,7 @@ class Predictions:
     inputs: NDArray[np.float32]  # [n, ...]
     logits: NDArray[np.float64]  # [n, classes]
     latent: NDArray[np.float32]  # [n, latent]
-    labels: NDArray[np.int64]
+    labels: NDArray[Any]
     groups: NDArray[np.int64]
 
     @property
@@ -140,6 +180,10 @@ class Task(ABC):
     def offers(self) -> frozenset[Need]:
         return frozenset()
 
+    def objective(self, setup: Setup) -> Objective:
+        """The task loss. `setup.dimension` is the width of the latent."""
+        return Objective()
+
     @abstractmethod
     def selection_rule(self) -> str:
         """`score` in words, for the leaderboard."""
@@ -149,8 +193,12 @@ class Task(ABC):
         """Split and encode the data. Raises DataError if it does not suit the task."""
 
     @abstractmethod
-    def clouds(self, batch: Batch) -> list[list[Cloud]]:
+    def clouds(self, batch: Batch) -> Conditions:
         """For each condition, the clouds that should match."""
+
+    def null_clouds(self, batch: Batch, randomness: Randomness) -> Conditions:
+        """Clouds like those of `clouds` that differ by chance alone. A slack counts from them."""
+        return [shuffled(clouds, randomness) for clouds in self.clouds(batch)]
 
     @abstractmethod
     def score(self, validation: Predictions) -> float:
@@ -163,6 +211,10 @@ class Task(ABC):
     @abstractmethod
     def metrics(self, validation: Predictions, test: Predictions) -> Metrics:
         """Test metrics, and any on validation under names that start with `validation_`."""
+
+    def temperature(self, validation: Predictions) -> float:
+        """What a saved model divides its logits by, or for regression multiplies its deviation."""
+        return 1.0
 
     def measured(self, validation: Predictions, test: Predictions) -> dict[str, Measured]:
         """What the intrinsic measures compare, by the suffix that their columns get."""

@@ -55,7 +55,8 @@ def load_datasets(
 def fingerprint(data: Data) -> str:
     """A digest of the rows. Unlike those of the files, it changes when a loader does."""
     digest = hashlib.sha256(repr(data.classes).encode())
-    for domain in filter(None, (data.source, data.target)):
+    for domain in data.domains:
+        digest.update(repr(domain.name).encode())
         digest.update(_digest_of_rows(domain.train) + _digest_of_rows(domain.test))
     return digest.hexdigest()
 

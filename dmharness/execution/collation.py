@@ -101,8 +101,7 @@ def table_record(table: Table, problem: Problem | None, device: torch.device) ->
         site=table.site,
         options=table.options.values.model_dump(mode="json"),
         model=table.model.model_dump(mode="json"),
-        train=train.model_dump(mode="json")
-        | {"precision": precision.resolve(train.precision, device)},
+        train=train.model_dump(mode="json") | {"precision": precision.of_table(table, device)},
         selection_rule=table.default_task().selection_rule(),
         columns=list(table.task.columns),
         references=dict(table.task.references),

@@ -52,7 +52,7 @@ def data_for(
         raise DataError(f"{error}\n{advice}") from None
 
 
-def checked_problem(table: Table, data: Data) -> Problem:
+def checked_problem(table: Table, data: Data, say: Callable[[str], None]) -> Problem:
     """The table's data as tuning will see it. Raises DataError if it cannot be trained on."""
     try:
         problem = table.default_task().prepare(

@@ -113,7 +113,11 @@ class Run:
         tables, campaigns = {}, []
         for table in {cell.table.name: cell.table for cell in self.cells}.values():
             cells = [cell for cell in chosen if cell.table.name == table.name]
-            problem = preflight.checked_problem(table, data[table.dataset.name]) if cells else None
+            problem = (
+                preflight.checked_problem(table, data[table.dataset.name], self.say)
+                if cells
+                else None
+            )
             tables[table.name] = collation.table_record(table, problem, device)
             if problem is None:
                 continue

@@ -59,7 +59,10 @@ class Store:
             write_atomically(path, log)
             self._say(f"{stack.cell.name} failed: {outcomes[0].failure} (see {path})")
         if not all(outcome.failure for outcome in outcomes):
-            record = {"cell": stack.cell.name, "outcomes": list(map(asdict, outcomes))}
+            record = {
+                "cell": stack.cell.name,
+                "outcomes": [asdict(o) | {"model": ""} for o in outcomes],
+            }
             write_atomically(self._path(stack), json.dumps(record, default=float))
 
     def _path(self, stack: Stack) -> Path:

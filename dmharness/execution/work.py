@@ -24,6 +24,7 @@ class Stack:
     with_references: bool = False
     oracle_data: str = ""
     """The key in `Task.oracle_data` of the data to train on, if it is not the dataset itself."""
+    keep_models: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Outcome:
     failure: str = ""
     log: str = ""
     """The traceback, if the failure is an error that took the whole stack."""
+    model: bytes = b""
+    """The trained model, packed, if the stack keeps its models."""
 
 
 def failed(stack: Stack, error: BaseException) -> list[Outcome]:
@@ -71,14 +74,14 @@ def _train_and_evaluate(stack: Stack, data: Data, device: torch.device) -> list[
     predictions = zip(
         predict(trainer.model, validation, seeds), predict(trainer.model, test, seeds), strict=True
     )
-    outcomes = []
+    outcomes, slacks = [], trainer.slack_columns()
     for index, (seed, splits) in enumerate(zip(seeds, predictions, strict=True)):
         if stopping.diverged[index] or not all(np.isfinite(s.logits).all() for s in splits):
             outcomes.append(Outcome(failure="training diverged: the loss turned NaN or infinite"))
             continue
         columns = {"steps": int(stopping.steps[index]), **evaluate(task, problems[seed], *splits)}
         references = task.reference_metrics(*splits) if stack.with_references else {}
-        outcomes.append(Outcome(columns, references))
+        outcomes.append(Outcome(columns | slacks[index], references))
 
     # Replicas work side by side, so each is charged an equal share.
     timing = {

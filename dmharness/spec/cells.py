@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from dmharness.contracts.data import Dataset
+from dmharness.contracts.encoder import Encoder
 from dmharness.contracts.method import Method
-from dmharness.contracts.options import Search, Tunable
+from dmharness.contracts.options import Search, Tunable, declared_ranges
 from dmharness.contracts.task import Task
 from dmharness.records import Role
 from dmharness.spec.settings import ModelOptions, TrainOptions
@@ -28,6 +29,8 @@ class Table:
     train: Tunable[TrainOptions]
     location: str = "spec"
     """Where the spec asks for it, for errors that show only once the data is loaded."""
+    encoder: type[Encoder] | None = None
+    """What `model.encoder` names."""
 
     @property
     def site(self) -> str:
@@ -56,6 +59,8 @@ class Cell:
 
     @property
     def skip_reason(self) -> str:
+        if self.options.values.delta is not None and self.method.unknown_offset:
+            return f"the loss of {self.label} has an unknown offset, so no slack can bound it"
         unmet = self.method.needs - self.table.default_task().offers()
         if not unmet:
             return ""
@@ -69,6 +74,12 @@ class Cell:
         # A task's tuned options shape the clouds, which play no part without matching.
         if self.role == "method":
             sections["task"] = self.table.options.ranges
+        if self.options.values.delta is not None:
+            # These options change the scale of the divergence, and with it what the slack means.
+            for section, options in (("method", self.method), ("task", self.table.task)):
+                declared = declared_ranges(options.Options)
+                ranges = sections[section].items()
+                sections[section] = {k: v for k, v in ranges if v != declared.get(k)}
         return {
             f"{section}.{name}": search
             for section, ranges in sections.items()

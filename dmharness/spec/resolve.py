@@ -189,14 +189,25 @@ class _Planner:
             }
             for (name, key), choice in zip(axes, choices, strict=True):
                 stated[name][key] = choice
+            data = self._look_up(self.registry.datasets, dataset)
+            defaults = {
+                name: {**task.defaults.get(name, {}), **data.defaults.get(name, {})}
+                for name in ("model", "train")
+            }
+            model = sections["model"].resolve(stated["model"], defaults["model"]).values
+            encoder = None
+            if model.encoder is not None:
+                named = stated["model"].get("encoder", Stated(model.encoder, path))
+                encoder = self._look_up(self.registry.encoders, named)
             yield Table(
                 name="",
                 task=task,
                 options=own.resolve(stated["task"]),
-                dataset=self._look_up(self.registry.datasets, dataset),
-                model=sections["model"].resolve(stated["model"], task.defaults.get("model")).values,
-                train=sections["train"].resolve(stated["train"], task.defaults.get("train")),
+                dataset=data,
+                model=model,
+                train=sections["train"].resolve(stated["train"], defaults["train"]),
                 location=self.source.locate(path),
+                encoder=encoder,
             )
 
     def _refuse_repeat(

@@ -9,6 +9,8 @@ from dmharness.training.precision import Precision
 
 
 class ModelOptions(Options):
+    encoder: str | None = None
+    """The name of your own torch network, which takes the place of `hidden` and `channels`."""
     hidden: tuple[PositiveInt, ...] = (128,)
     """Widths of the encoder's hidden layers."""
     latent: PositiveInt = 32
@@ -29,6 +31,8 @@ class TrainOptions(Options):
     weight_decay: Annotated[float, Field(ge=0)] = 1.0
     ramp: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The share of the steps over which the matching weight rises from 0."""
+    multiplier_cap: Annotated[float, Field(gt=0)] | None = None
+    """The most weight that a slack may reach. Without it, the top of the method's range."""
     early_stopping: bool = True
     patience: PositiveInt = 5
     """Checks of the validation objective without a gain before a replica stops."""

@@ -1,4 +1,4 @@
-"""Batches with a fixed number of rows from each group, in each replica's own order."""
+"""Batches with a fixed number of rows from each stratum, in each replica's own order."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dmharness.contracts.task import UNLABELLED, Split
+from dmharness.contracts.task import Split
 from dmharness.training.randomness import seed_sequence
 
 
@@ -17,6 +17,10 @@ def _epochs(
     # An epoch's last rows are left out rather than joined to the next, where one could repeat.
     while True:
         yield from generator.permutation(rows)[: len(rows) // size * size].reshape(-1, size)
+
+
+def _strata(split: Split) -> NDArray[np.int64]:
+    return split.groups if split.strata is None else split.strata
 
 
 class Batches:
@@ -35,8 +39,8 @@ class Batches:
         """`seeds` has an entry for each replica, and `splits` one for each distinct seed."""
         self._seeds, self._device = seeds, device
         first = splits[seeds[0]]
-        counts = np.bincount(first.groups)
-        labelled = np.bincount(first.groups, weights=first.labels != UNLABELLED)
+        counts = np.bincount(_strata(first))
+        labelled = np.bincount(_strata(first), weights=first.labelled)
         groups = np.flatnonzero(labelled if labelled_only else counts)
         sizes = np.minimum(counts[groups], max(2, batch_size // len(counts)))
         self.sizes: list[int] = sizes.tolist()
@@ -53,7 +57,7 @@ class Batches:
         self._streams = {
             seed: [
                 _epochs(
-                    np.flatnonzero(split.groups == group) + position * len(first.labels),
+                    np.flatnonzero(_strata(split) == group) + position * len(first.labels),
                     size,
                     np.random.default_rng(seed_sequence(seed, f"order of group {group}")),
                 )

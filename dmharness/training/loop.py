@@ -1,22 +1,26 @@
 """The one training loop, for every method and task."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from dmharness.contracts.method import Cloud, Need, NoMatching, Setup
+from dmharness.contracts.method import Conditions, Need, NoMatching, Setup
+from dmharness.contracts.options import declared_ranges
 from dmharness.contracts.task import Batch, Split
 from dmharness.spec.cells import Cell, Hyperparameters
 from dmharness.training import precision
 from dmharness.training.batches import Batches
+from dmharness.training.matching import Matching
 from dmharness.training.model import Model
 from dmharness.training.optimiser import StackedAdamW
 from dmharness.training.randomness import Randomness
+from dmharness.training.readout import fit_head
 from dmharness.training.replay import ReplayedStep
+from dmharness.training.slack import DualAscent
 from dmharness.training.stopping import EarlyStopping
 
 CHECKS = 15
@@ -26,18 +30,13 @@ LEARNING_RATE_WARMUP = 0.05
 # A critic that lags behind the model sends the two round in circles.
 CRITIC_PACE = 3.0
 CRITIC_MOMENTUM = 0.5
-
-Conditions = list[list[Cloud]]
+CAP_WITHOUT_RANGE = 100.0
 
 
 @dataclass(frozen=True)
 class Replica:
     seed: int
     hyperparameters: Hyperparameters
-
-
-def _mean_over(conditions: Conditions, loss: Callable[[Sequence[Cloud]], Tensor]) -> Tensor:
-    return torch.stack([loss(clouds) for clouds in conditions]).mean(0)
 
 
 class Trainer:
@@ -60,7 +59,8 @@ class Trainer:
         self.options = cell.table.train.values
         self.task = cell.table.task(task_options, device)
         self.matches = cell.method is not NoMatching
-        dtype = getattr(torch, precision.resolve(self.options.precision, device))
+        self._needs, self._train, self._seeds = cell.method.needs, train, seeds
+        dtype = getattr(torch, precision.of_table(cell.table, device))
         self.batches, self.validation = (
             Batches(
                 splits,
@@ -72,43 +72,49 @@ class Trainer:
             )
             for splits in (train, validation)
         )
+        has_slack = method_options[0].delta is not None
+        # A slack's verdict needs a standard error, and so several batches even from few rows.
         self.validation_rows = self.validation.draw(
-            min(VALIDATION_BATCHES, self.validation.per_epoch)
+            VALIDATION_BATCHES if has_slack else min(VALIDATION_BATCHES, self.validation.per_epoch)
         )
         self.noise = Randomness(seeds, "latent noise", device)
         self.dropout = Randomness(seeds, "dropout", device)
         self.method_noise = Randomness(seeds, "method", device)
 
-        input_shape = train[seeds[0]].inputs.shape[1:]
+        shape = train[seeds[0]].inputs.shape[1:]
         sampled = Need.POSTERIOR in cell.method.needs
-        self.model = Model(
-            cell.table.model, input_shape, classes, sampled, Randomness(seeds, "model", device)
-        )
-        _, batch = self._forward(self.validation, self.validation_rows[0])
-        clouds = self.task.clouds(batch)[0]
+        initial = Randomness(seeds, "model", device)
+        self.model = Model(cell.table.model, shape, classes, sampled, initial, cell.table.encoder)
         setup = Setup(
-            dimension=clouds[0].points.shape[2],
-            groups=len(clouds),
-            features=math.prod(input_shape),
-            randomness=self.method_noise,
-            dtype=dtype,
+            self.model.latent_width, 1, math.prod(shape), self.method_noise, dtype, classes
         )
-        self.method = cell.method(method_options, setup).to(device)
+        self.objective = self.task.objective(replace(setup, randomness=initial)).to(device)
+        conditions = []
+        if self.matches:
+            conditions = self.task.clouds(self._forward(self.validation, self.validation_rows[0]))
+        setups = (replace(setup, dimension=c[0].points.shape[2], groups=len(c)) for c in conditions)
+        self.matching = Matching([cell.method(method_options, s).to(device) for s in setups])
 
         self.weights = setup.per_replica([options.weight for options in method_options])
+        self.slack = None
+        if has_slack:
+            search = declared_ranges(cell.method.Options).get("weight")
+            cap = self.options.multiplier_cap or (search.high if search else CAP_WITHOUT_RANGE)
+            deltas = setup.per_replica([options.delta for options in method_options])
+            self.slack = DualAscent(self.weights, deltas, cap, self.options.steps)
+
         rates = setup.per_replica([options.learning_rate for options in train_options])
         decays = setup.per_replica([options.weight_decay for options in train_options])
-        critic = list(self.method.critic.parameters()) if self.method.critic is not None else []
-        shared = [p for p in self.method.parameters() if all(p is not other for other in critic)]
-        self.optimiser = StackedAdamW([*self.model.parameters(), *shared], rates, decays)
+        trained = [*self.model.parameters(), *self.objective.parameters()]
+        self.optimiser = StackedAdamW([*trained, *self.matching.shared_parameters], rates, decays)
         self.critic_optimiser = None
-        if critic:
+        if critic := self.matching.critic_parameters:
             self.critic_optimiser = StackedAdamW(
                 critic, CRITIC_PACE * rates, 0 * decays, momentum=CRITIC_MOMENTUM
             )
 
         self.replayed_step = None
-        replayable = self.task.replayable and self.method.replayable
+        replayable = self.task.replayable and cell.method.replayable and not cell.table.encoder
         if device.type == "cuda" and self.options.cuda_graphs and replayable:
             sources = (self.noise, self.dropout, self.method_noise)
             generators = [generator for source in sources for generator in source.generators]
@@ -117,7 +123,11 @@ class Trainer:
     def fit(self) -> EarlyStopping:
         """Train, and leave each replica of `model` at its stopping point."""
         steps = self.options.steps
-        stopping = EarlyStopping(self.model.parameters(), len(self.weights), self.options.patience)
+        kept = list(self.model.state_dict().values())
+        if self.slack is not None:
+            # Its report is measured afterwards, by the critic of the same moment.
+            kept += [self.weights, *self.matching.parameters()]
+        stopping = EarlyStopping(kept, len(self.weights), self.options.patience)
         interval = math.ceil(steps / CHECKS)
         for start in range(0, steps, interval):
             end = min(start + interval, steps)
@@ -128,7 +138,15 @@ class Trainer:
             if (tracking or end == steps) and stopping.observe(self.validation_objective(), end):
                 break
         stopping.restore()
+        if not self.objective.trains_head:
+            fit_head(self.model, self._train, self._seeds)
         return stopping
+
+    def slack_columns(self) -> list[dict[str, float]]:
+        """For each replica of a fitted stack, what became of its slack, if it has one."""
+        if self.slack is None:
+            return [{} for _ in self._seeds]
+        return self.slack.report(self._validate()[1])
 
     def advance(self, start: int, end: int) -> None:
         """Take the steps from `start` up to `end`."""
@@ -151,35 +169,53 @@ class Trainer:
         `pace` holds the shares of the learning rate and of the matching weight that apply.
         """
         schedule, ramp = pace
-        losses, batch = self._forward(self.batches, rows)
+        batch = self._forward(self.batches, rows)
+        losses = self._task_loss(self.batches, batch)
         if self.matches:
             conditions = self.task.clouds(batch)
+            if self.slack is not None:
+                self.slack.step(self._excess(batch, conditions), schedule * ramp)
             if self.critic_optimiser is not None:
-                detached = [[cloud.detach() for cloud in clouds] for clouds in conditions]
-                self.critic_optimiser.step(_mean_over(detached, self.method.critic_loss), schedule)
-            losses = losses + ramp * self.weights * _mean_over(conditions, self.method.penalty)
+                self.critic_optimiser.step(self.matching.critic_loss(conditions), schedule)
+            losses = losses + ramp * self.weights * self.matching.penalty(conditions)
         self.optimiser.step(losses, schedule)
 
-    @torch.no_grad()
     def validation_objective(self) -> Tensor:
-        """Task loss plus weighted divergence [batches, R], on the same rows and noise each time."""
+        """Task loss plus weighted divergence [batches, R]."""
+        losses, divergences = self._validate()
+        if self.slack is not None:
+            return losses + self.slack.penalty(divergences)
+        return losses + self.weights * divergences
+
+    @torch.no_grad()
+    def _validate(self) -> tuple[Tensor, Tensor]:
+        """Task losses and divergences [batches, R], on the same rows and noise each time."""
         with self.noise.repeated(), self.method_noise.repeated():
-            return torch.stack([self._objective(rows) for rows in self.validation_rows])
+            measured = torch.stack([self._measure(rows) for rows in self.validation_rows], 1)
+        return measured[0], measured[1]
 
-    def _objective(self, rows: Tensor) -> Tensor:
-        losses, batch = self._forward(self.validation, rows)
+    def _measure(self, rows: Tensor) -> Tensor:
+        batch = self._forward(self.validation, rows)
+        losses = self._task_loss(self.validation, batch)
         if not self.matches:
-            return losses
-        return losses + self.weights * _mean_over(self.task.clouds(batch), self.method.divergence)
+            return torch.stack([losses, torch.zeros_like(losses)])
+        conditions = self.task.clouds(batch)
+        if self.slack is not None:
+            return torch.stack([losses, self._excess(batch, conditions)])
+        return torch.stack([losses, self.matching.divergence(conditions)])
 
-    def _forward(self, batches: Batches, rows: Tensor) -> tuple[Tensor, Batch]:
-        """The task loss [R], and what the task needs to form clouds."""
+    def _excess(self, batch: Batch, conditions: Conditions) -> Tensor:
+        null = partial(self.task.null_clouds, batch, self.method_noise)
+        return self.matching.excess(conditions, null)
+
+    def _task_loss(self, batches: Batches, batch: Batch) -> Tensor:
+        losses: Tensor = self.objective(batch)
+        return (losses * batches.row_weights).sum(1)
+
+    def _forward(self, batches: Batches, rows: Tensor) -> Batch:
         inputs, labels = batches.gather(rows)
         width = self.model.latent_width
         drawn = self.noise.normal(rows.shape[1], width) if self.model.sampled else None
         dropout = self.dropout if batches is self.batches else None
         latent, logits, log_density = self.model(inputs, drawn, dropout)
-        # Unlabelled rows have weight 0, so any class will do for them.
-        errors = functional.cross_entropy(logits.mT, labels.clamp(min=0), reduction="none")
-        batch = Batch(inputs, labels, latent, logits, log_density, batches.sizes)
-        return (errors * batches.row_weights).sum(1), batch
+        return Batch(inputs, labels, latent, logits, log_density, batches.sizes, self._needs)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 
 class EarlyStopping:
@@ -16,7 +16,7 @@ class EarlyStopping:
     that has stopped still rides along in the stack, but nothing more of it is kept.
     """
 
-    def __init__(self, parameters: Iterable[nn.Parameter], replicas: int, patience: int) -> None:
+    def __init__(self, parameters: Iterable[Tensor], replicas: int, patience: int) -> None:
         self._parameters = list(parameters)
         self._kept = [parameter.detach().clone() for parameter in self._parameters]
         self._patience = patience

@@ -69,6 +69,7 @@ class VAUB(Method):
 
     name = "vaub"
     replayable = True
+    unknown_offset = True
     needs = frozenset({Need.POSTERIOR})
 
     class Options(Method.Options):

@@ -75,7 +75,7 @@ class Adaptation(Task):
     }
 
     def offers(self) -> frozenset[Need]:
-        return frozenset({Need.POSTERIOR})
+        return frozenset({Need.POSTERIOR, Need.CLASSES})
 
     def selection_rule(self) -> str:
         return (
@@ -105,7 +105,7 @@ class Adaptation(Task):
         )
 
     def clouds(self, batch: Batch) -> list[list[Cloud]]:
-        return [batch.latent_clouds()]
+        return [batch.with_classes(batch.latent_clouds(), labelled=[SOURCE])]
 
     def score(self, validation: Predictions) -> float:
         # Source accuracy alone would pick no matching.

@@ -1,35 +1,13 @@
-"""The command line. Each command imports what it needs, so that `--help` answers at once."""
+"""`run` and `leaderboard`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dmharness import __version__
-from dmharness.errors import UserError
+from dmharness.cli.common import INTERRUPTED, Added, exit_on
 
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-
-app = typer.Typer(
-    help="Benchmark distribution-matching methods on fairness, calibration and domain adaptation.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-
-Added = Annotated[
-    list[Path] | None,
-    typer.Option(metavar="FILE.py", help="A file of your own methods, tasks or datasets."),
-]
-
-
-@app.callback(invoke_without_command=True)
-def _options(version: Annotated[bool, typer.Option("--version")] = False) -> None:
-    if version:
-        typer.echo(__version__)
-        raise typer.Exit
+app = typer.Typer()
 
 
 @app.command()
@@ -72,8 +50,8 @@ def run(
             "Stopped. Finished runs are saved: the same command goes on from here.", err=True
         )
         raise typer.Exit(INTERRUPTED) from None
-    _print_leaderboard(finished.answer, finished.folder)
-    _exit_on(finished.failures)
+    print_leaderboard(finished.answer, finished.folder)
+    exit_on(finished.failures)
 
 
 @app.command()
@@ -90,50 +68,11 @@ def leaderboard(
     from dmharness.reporting import leaderboard as pages
 
     if check:
-        _exit_on(pages.check(folder))
+        exit_on(pages.check(folder))
         typer.echo(f"{folder} is complete and up to date.")
     else:
-        _print_leaderboard(pages.write(folder), folder)
+        print_leaderboard(pages.write(folder), folder)
 
 
-@app.command("list")
-def list_plugins(add: Added = None) -> None:
-    """Show the methods, tasks and datasets, and the package that each comes from."""
-    from tabulate import tabulate
-
-    from dmharness.registry import Registry
-
-    registry = Registry.discover()
-    for path in add or []:
-        registry.add(path)
-    rows = [
-        [
-            catalogue.kind,
-            name,
-            f"{entry.package} {entry.version}",
-            (entry.plugin.__doc__ or "").strip().partition("\n")[0],
-        ]
-        for catalogue in (registry.methods, registry.tasks, registry.datasets)
-        for name, entry in catalogue.items()
-    ]
-    typer.echo(tabulate(rows, ["kind", "name", "package", "summary"], disable_numparse=True))
-    for problem in (*registry.broken, *registry.conflicts):
-        typer.echo(f"warning: {problem}", err=True)
-
-
-def _print_leaderboard(answer: list[str], folder: Path) -> None:
+def print_leaderboard(answer: list[str], folder: Path) -> None:
     typer.echo("\n".join([*answer, f"Leaderboard: {folder / 'README.md'}"]))
-
-
-def _exit_on(problems: list[str]) -> None:
-    if problems:
-        typer.echo("\n".join(problems), err=True)
-        raise typer.Exit(FAILED)
-
-
-def main() -> None:
-    try:
-        app()
-    except UserError as error:
-        typer.echo(f"error: {error}", err=True)
-        sys.exit(BAD_INPUT)
