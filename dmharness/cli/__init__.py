@@ -1,7 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
