@@ -52,6 +52,13 @@ class TaskReport:
         """By seed, the gain on validation that must be significant for a recommendation."""
         return row.values("selection_score") - baseline.values("selection_score")
 
+    def shortfall(self, row: Row) -> str:
+        """If the row misses the task's requirement on validation, a phrase that says by how much.
+
+        It completes "the nearest miss is mmd, with ...", and never reads a test column.
+        """
+        return ""
+
     def caveat(self, row: Row) -> str:
         """A sentence that must accompany a recommendation of this row, if there is one."""
         return ""
