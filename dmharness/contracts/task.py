@@ -177,6 +177,14 @@ class Task(ABC):
         """`options` has an entry for each replica. They differ in tuned fields only."""
         self.device = device
 
+    def columns_for(self, problem: Problem | None) -> tuple[Column, ...]:
+        """`columns`, where they depend on the options or the data. None if no data was read."""
+        return self.columns
+
+    def references_for(self, problem: Problem | None) -> Mapping[str, str]:
+        """`references`, likewise."""
+        return self.references
+
     def offers(self) -> frozenset[Need]:
         return frozenset()
 

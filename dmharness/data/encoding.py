@@ -21,8 +21,8 @@ MIN_BITS_PER_JUMP = 3.0
 
 def _numbers(column: "pd.Series[Any]") -> NDArray[np.float64]:
     values = np.asarray(column.astype(np.float64))
-    if not np.isfinite(values).all():
-        raise DataError(f"the column '{column.name}' has missing or infinite values")
+    if np.isinf(values).any():
+        raise DataError(f"the column '{column.name}' has infinite values")
     return values
 
 
@@ -31,14 +31,16 @@ def _piecewise_linear(
 ) -> Encoder:
     """Ramps between quantiles (Gorishniy et al. 2022) carry a column's trend. Steps at the
     thresholds of a decision tree carry its jumps, such as single amounts of a capital gain."""
-    from sklearn.tree import DecisionTreeClassifier
+    from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
     ramps, jumps = (min(count, distinct_values - 1) for count in (RAMPS, JUMPS))
     known, ranks = np.unique(_numbers(training), return_inverse=True)
     edges = np.unique(np.quantile(known[ranks], np.linspace(0, 1, ramps + 1)))
     # The tree sees ranks, because it rounds its input to float32.
-    tree = DecisionTreeClassifier(
-        criterion="entropy",
+    real = labels.dtype.kind == "f"
+    labels = (labels - labels.mean()) / (labels.std() or 1) if real else labels
+    tree = (DecisionTreeRegressor if real else DecisionTreeClassifier)(
+        criterion="squared_error" if real else "entropy",
         max_leaf_nodes=max(jumps + 1, 2),
         min_samples_leaf=MIN_ROWS_BESIDE_JUMP,
         min_impurity_decrease=MIN_BITS_PER_JUMP / len(ranks),
@@ -55,6 +57,14 @@ def _piecewise_linear(
         return codes[rows]
 
     return encode
+
+
+def _imputed(
+    training: "pd.Series[Any]", labels: NDArray[np.int64], distinct_values: int
+) -> Encoder:
+    median = float(training.median()) if training.notna().any() else 0.0
+    encode = _piecewise_linear(training.astype(np.float64).fillna(median), labels, distinct_values)
+    return lambda column: np.c_[encode(column.astype(np.float64).fillna(median)), column.isna()]
 
 
 def _one_hot(training: "pd.Series[Any]", distinct_values: int) -> Encoder:
@@ -80,7 +90,8 @@ def fit_encoder(rows: Rows, training: NDArray[np.bool_]) -> Encoder:
     for name, column in features.items():
         distinct = column.nunique(dropna=False)
         if column.dtype.kind in "iuf":
-            columns[name] = _piecewise_linear(column[training], rows.labels[training], distinct)
+            numeric = _imputed if column.hasnans else _piecewise_linear
+            columns[name] = numeric(column[training], rows.labels[training], distinct)
         else:
             columns[name] = _one_hot(column[training], distinct)
 

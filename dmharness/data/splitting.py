@@ -1,5 +1,7 @@
 """Training, validation and test rows for one seed."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,8 +13,13 @@ from dmharness.training.randomness import seed_sequence
 Integers = NDArray[np.int64]
 
 
-def validation_mask(strata: Integers, fraction: float, seed: int) -> NDArray[np.bool_]:
-    """Marks that fraction of each stratum. The counts do not depend on the seed."""
+def validation_mask(strata: NDArray[Any], fraction: float, seed: int) -> NDArray[np.bool_]:
+    """Marks that fraction of each stratum. The counts do not depend on the seed.
+
+    Real values, such as the labels of a regression, are stratified by their quartiles.
+    """
+    if strata.dtype.kind == "f":
+        strata = np.digitize(strata, np.quantile(np.nan_to_num(strata), [0.25, 0.5, 0.75]))
     generator = np.random.default_rng(seed_sequence(seed, "split"))
     held_out = np.zeros(len(strata), dtype=np.bool_)
     for stratum in np.unique(strata):
@@ -35,7 +42,7 @@ def encoded_splits(
     """
     train, test = domain.train, domain.test
     if isinstance(groups, int):
-        groups = np.full_like(train.labels, groups), np.full_like(test.labels, groups)
+        groups = np.full(len(train.labels), groups), np.full(len(test.labels), groups)
     encoder = encoder or fit_encoder(train, ~held_out)
     fitted, validation = (
         Split(encoder(train.features[rows]), train.labels[rows], groups[0][rows])

@@ -52,10 +52,9 @@ def test_unseen_categories_and_values_stay_in_bounds(rows):
 
 
 @pytest.mark.parametrize("row", [0, 1999], ids=["held out", "training"])
-@pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_a_missing_number_is_refused_by_name(rows, row, value):
-    rows.features.loc[row, "amount"] = value
-    with pytest.raises(DataError, match="'amount' has missing or infinite"):
+def test_an_infinite_number_is_refused_by_name(rows, row):
+    rows.features.loc[row, "amount"] = np.inf
+    with pytest.raises(DataError, match="'amount' has infinite"):
         fit_encoder(rows, np.arange(2000) >= 400)(rows.features)
 
 
