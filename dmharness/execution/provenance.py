@@ -37,7 +37,8 @@ def code_digest(definition: Callable[..., object]) -> str:
     described = io.BytesIO()
     describer = _Describer(described)
     try:
-        describer.dump((definition, getattr(definition, "function", None)))
+        wrapped = [getattr(definition, name, None) for name in ("function", "build")]
+        describer.dump((definition, wrapped))
         description = described.getvalue()
     except Exception:
         # It holds something like an open file. With no source either, no change could be seen.

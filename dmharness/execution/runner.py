@@ -182,13 +182,13 @@ class Run:
         plugins = {}
         for cell in self.cells:
             cells[cell.table.name] += reports[cell.name].records
-            for catalogue, name in (
-                (self.registry.methods, cell.method.name),
-                (self.registry.tasks, cell.table.task.name),
-                (self.registry.datasets, cell.table.dataset.name),
-            ):
-                entry = catalogue[name]
-                plugins[f"{catalogue.kind}:{name}"] = f"{entry.package} {entry.version}"
+            used = (cell.method, cell.table.task, cell.table.dataset, cell.table.encoder)
+            for catalogue, plugin in zip(self.registry.catalogues, used, strict=True):
+                # A dataset made from the user's own file comes from no plugin.
+                for entry in catalogue.providers.get(plugin.name, []) if plugin else []:
+                    if entry.plugin is plugin:
+                        source = f"{entry.package} {entry.version}"
+                        plugins[f"{catalogue.kind}:{entry.plugin.name}"] = source
         return Manifest(
             name=self.spec.name,
             seeds=self.spec.seeds,

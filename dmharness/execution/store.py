@@ -70,7 +70,7 @@ class Store:
         identity = [
             *self._environment,
             self._fingerprints[table.dataset.name],
-            [self._code_digest(plugin) for plugin in (cell.method, table.task)],
+            [self._code_digest(each) for each in (cell.method, table.task, table.encoder) if each],
             table.model.model_dump(mode="json"),
             [
                 [r.seed, *(o.model_dump(mode="json") for o in cell.settings(r.hyperparameters))]
