@@ -93,7 +93,7 @@ def table_record(table: Table, problem: Problem | None, device: torch.device) ->
     def rows_by_group(split: Split, names: Sequence[str]) -> dict[str, int]:
         return dict(zip(names, np.bincount(split.groups).tolist(), strict=True))
 
-    train = table.train.values
+    task, train = table.default_task(), table.train.values
     return TableRecord(
         name=table.name,
         task=table.task.name,
@@ -102,9 +102,9 @@ def table_record(table: Table, problem: Problem | None, device: torch.device) ->
         options=table.options.values.model_dump(mode="json"),
         model=table.model.model_dump(mode="json"),
         train=train.model_dump(mode="json") | {"precision": precision.of_table(table, device)},
-        selection_rule=table.default_task().selection_rule(),
-        columns=list(table.task.columns),
-        references=dict(table.task.references),
+        selection_rule=task.selection_rule(),
+        columns=list(task.columns_for(problem)),
+        references=dict(task.references_for(problem)),
         validation_rows=rows_by_group(problem.validation, problem.groups) if problem else {},
         test_rows=rows_by_group(problem.test, problem.groups) if problem else {},
         facts=dict(problem.facts) if problem else {},
