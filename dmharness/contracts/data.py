@@ -62,6 +62,11 @@ class DataFile:
     """A copy that comes with the plugin. It is used as it is, and nothing is downloaded."""
     other_copies: Mapping[str, str] = field(default_factory=dict)
     """Digest and description of each other copy that is accepted when it is already on disk."""
+    members: tuple[str, ...] = ()
+    """If `url` is a zip archive, the file's name in it, after those of any nested archives.
+
+    `sha256` is then the digest of that member.
+    """
 
 
 class Dataset(ABC):

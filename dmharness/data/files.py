@@ -12,17 +12,12 @@ import numpy as np
 import pandas as pd
 import platformdirs
 import pooch
-import requests
 
 from dmharness.contracts.data import Data, DataFile, Dataset, Rows
+from dmharness.data.download import DownloadFailed, HostDown, download
 from dmharness.entry_points import describe_failure
 from dmharness.errors import DataError
 from dmharness.records import DatasetRecord, FileRecord
-
-TIMEOUT_SECONDS = 5.0
-"""The longest silence of a host, not the longest download."""
-ATTEMPTS = 3
-"""For a transfer that breaks off."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +102,8 @@ class _Finder:
             lines.append("It comes with the dataset's package: install that again.")
         else:
             lines.append(f"address: {file.url or 'none is known'}")
+            if file.members:
+                lines.append(f"unzip from it: {', and from that '.join(file.members)}")
             lines.append(f"put it at: {self.folder / file.path}")
             if not _writable(self.folder / file.path):
                 lines.append(f"or, as that is read-only, at: {self.cache / file.path}")
@@ -122,39 +119,12 @@ class _Finder:
                 target = self.cache / file.path
             self.say(f"Downloading {file.url} to {target}")
             try:
-                return _retrieve(file, target)
-            except requests.Timeout:
-                self.dead_hosts[host] = f"{host} did not answer in {TIMEOUT_SECONDS:g} seconds"
-            except requests.ConnectionError as error:
-                self.dead_hosts[host] = f"the connection to {host} failed ({_root_cause(error)})"
-            except OSError as error:
-                raise _Unavailable(f"the download failed ({error})") from error
-            except ValueError as error:
-                raise _Unavailable(f"the download was discarded ({error})") from error
+                return download(file, target)
+            except HostDown as error:
+                self.dead_hosts[host] = str(error)
+            except DownloadFailed as error:
+                raise _Unavailable(str(error)) from error
         raise _Unavailable(self.dead_hosts[host])
-
-
-def _retrieve(file: DataFile, target: Path, attempts: int = ATTEMPTS) -> Path:
-    """pooch writes to a temporary name, and renames the file once its digest is right."""
-    logger = pooch.get_logger()
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        downloader = pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS, chunk_size=1 << 16)
-        pooch.retrieve(file.url, file.sha256, target.name, target.parent, downloader=downloader)
-    except requests.exceptions.ChunkedEncodingError as error:
-        if attempts == 1:
-            raise _Unavailable(f"the download broke off {ATTEMPTS} times") from error
-        return _retrieve(file, target, attempts - 1)
-    finally:
-        logger.disabled = was_disabled
-    return target
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    """requests wraps "Connection refused" in three layers that each repeat the address."""
-    while (inner := error.__cause__ or error.__context__) is not None:
-        error = inner
-    return error
 
 
 def _writable(target: Path) -> bool:

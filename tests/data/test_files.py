@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from dmharness.contracts.data import Data, DataFile, Dataset, Domain, Rows
-from dmharness.data import files
+from dmharness.data import download, files
 from dmharness.data.files import MissingData, fingerprint, load_datasets
 from dmharness.errors import DataError
 
@@ -50,6 +50,7 @@ def contents(folder):
 def cache(tmp_path, monkeypatch):
     monkeypatch.delenv("DMHARNESS_DATA", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(download, "PAUSE_SECONDS", 0)
     monkeypatch.setattr(files.platformdirs, "user_cache_path", lambda name: tmp_path / "cache")
     return tmp_path / "cache"
 
@@ -127,7 +128,7 @@ def test_a_read_only_folder_sends_downloads_to_the_cache(server, folder, cache, 
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("gone", "404"), ("cut", "broke off 3 times"), ("wrong", "discarded")]
+    ("name", "cause"), [("gone", "404"), ("cut", "broke off"), ("wrong", "discarded")]
 )
 def test_a_failed_download_leaves_nothing_and_says_what_to_do(server, folder, name, cause):
     file = served(server, name)
@@ -184,7 +185,7 @@ def test_nothing_is_loaded_until_every_file_is_at_hand(server, folder):
 
 @pytest.mark.parametrize(("listens", "cause"), [(True, "did not answer"), (False, "connection to")])
 def test_a_dead_host_is_tried_once(server, folder, monkeypatch, listens, cause):
-    monkeypatch.setattr(files, "TIMEOUT_SECONDS", 0.3)
+    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.3)
     said, start = [], time.monotonic()
     with socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))

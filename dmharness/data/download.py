@@ -1,0 +1,110 @@
+"""Fetch a file from its publisher. It gets its name only once its digest is right."""
+
+import shutil
+import tempfile
+import time
+import zipfile
+import zlib
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from http import HTTPStatus
+from pathlib import Path
+from typing import IO
+from urllib.parse import urlsplit
+
+import pooch
+import requests
+
+from dmharness.contracts.data import DataFile
+
+TIMEOUT_SECONDS = 5.0
+"""The longest silence of a host, not the longest download."""
+ATTEMPTS = 3
+PAUSE_SECONDS = 0.5
+"""Before the second attempt. It doubles for each further one."""
+MOST_MEMBER_BYTES = 1 << 32
+"""An archive has no digest of its own, so nothing else bounds what it unpacks to."""
+
+
+class DownloadFailed(Exception):
+    """Why a file could not be fetched."""
+
+
+class HostDown(DownloadFailed):
+    """No other file of this host is worth trying."""
+
+
+class _MayPass(DownloadFailed):
+    """Another attempt may succeed."""
+
+
+def download(file: DataFile, target: Path) -> Path:
+    """Raises DownloadFailed, and then leaves no file behind."""
+    for attempt in range(ATTEMPTS):
+        if attempt:
+            time.sleep(PAUSE_SECONDS * 2 ** (attempt - 1))
+        try:
+            _retrieve(file, target)
+            return target
+        except _MayPass as error:
+            last = error
+    raise DownloadFailed(f"{last}, in the last of {ATTEMPTS} attempts") from last
+
+
+def _retrieve(file: DataFile, target: Path) -> None:
+    """pooch writes to a temporary name, and renames the file once its digest is right."""
+    logger = pooch.get_logger()
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        fetch = partial(_fetch, file.members)
+        pooch.retrieve(file.url, file.sha256, target.name, target.parent, downloader=fetch)
+    except OSError as error:
+        raise _explained(error, urlsplit(file.url or "").netloc) from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        # Where the host states no length, this is how a cut transfer shows.
+        raise _MayPass(f"the download was discarded ({error})") from error
+    finally:
+        logger.disabled = was_disabled
+
+
+def _fetch(members: Sequence[str], url: str, output: str, _: object) -> None:
+    transfer = pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS, chunk_size=1 << 16)
+    if not members:
+        transfer(url, output, None)
+        return
+    with ExitStack() as stack:
+        content: IO[bytes] = stack.enter_context(tempfile.TemporaryFile(dir=Path(output).parent))
+        transfer(url, content, None)
+        for name in members:
+            archive = stack.enter_context(zipfile.ZipFile(content))
+            if name not in archive.namelist():
+                raise DownloadFailed(f"the downloaded archive has no member {name}")
+            if archive.getinfo(name).file_size > MOST_MEMBER_BYTES:
+                raise DownloadFailed(f"{name} unpacks to over {MOST_MEMBER_BYTES:,} bytes")
+            content = stack.enter_context(archive.open(name))
+        shutil.copyfileobj(content, stack.enter_context(open(output, "wb")))
+
+
+def _explained(error: OSError, host: str) -> DownloadFailed:
+    cause = _root_cause(error)
+    if isinstance(error, requests.Timeout):
+        return HostDown(f"{host} did not answer in {TIMEOUT_SECONDS:g} seconds")
+    if isinstance(error, requests.exceptions.ChunkedEncodingError):
+        return _MayPass("the download broke off")
+    if isinstance(error, requests.ConnectionError):
+        if isinstance(cause, ConnectionResetError | TimeoutError):
+            return _MayPass("the download broke off")
+        return HostDown(f"the connection to {host} failed ({cause})")
+    busy = False
+    if isinstance(error, requests.HTTPError) and error.response is not None:
+        status = error.response.status_code
+        busy = status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.TOO_MANY_REQUESTS
+    return (_MayPass if busy else DownloadFailed)(f"the download failed ({error})")
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """requests wraps "Connection refused" in three layers that each repeat the address."""
+    while (inner := error.__cause__ or error.__context__) is not None:
+        error = inner
+    return error

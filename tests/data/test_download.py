@@ -1,0 +1,94 @@
+import hashlib
+import io
+import threading
+import time
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from dmharness.contracts.data import DataFile
+from dmharness.data import download as module
+from dmharness.data.download import DownloadFailed, download
+
+CONTENT = bytes(range(256)) * 600
+MEMBERS = ("inner.zip", "rows.csv")
+
+
+def zipped(name, content):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("other", "rows")
+        archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def nested(content):
+    return zipped("inner.zip", zipped("rows.csv", content))
+
+
+class Publisher(BaseHTTPRequestHandler):
+    """Answers with each of the server's faults in turn, and then properly."""
+
+    def do_GET(self):
+        server = self.server
+        fault = server.faults.pop(0) if server.faults else None
+        server.target_existed.append(server.target.exists())
+        if fault == "hangs up":
+            return
+        self.send_response(fault if isinstance(fault, int) else 200)
+        if fault != "cut, with no length":
+            self.send_header("Content-Length", str(len(server.body)))
+        self.end_headers()
+        self.wfile.write(server.body[: len(server.body) // 2] if fault else server.body)
+        if fault == "stalls":
+            time.sleep(2 * module.TIMEOUT_SECONDS)
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(module, "PAUSE_SECONDS", 0)
+    monkeypatch.setattr(module, "TIMEOUT_SECONDS", 1)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Publisher) as server:
+        server.target, server.target_existed = tmp_path / "rows.csv", []
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def fetch(server, body, faults=(), members=()):
+    server.body, server.faults = body, list(faults)
+    url = f"http://127.0.0.1:{server.server_port}/file"
+    file = DataFile("rows.csv", hashlib.sha256(CONTENT).hexdigest(), url, members=members)
+    return download(file, server.target)
+
+
+@pytest.mark.parametrize("members", [(), MEMBERS])
+@pytest.mark.parametrize(
+    "faults", [(503, 429), ("cut", "hangs up"), ("cut, with no length", "stalls")]
+)
+def test_passing_faults_are_outlasted(server, tmp_path, faults, members):
+    path = fetch(server, nested(CONTENT) if members else CONTENT, faults, members)
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], CONTENT)
+    assert server.target_existed == [False] * 3
+
+
+@pytest.mark.parametrize(
+    ("body", "faults", "cause", "requests"),
+    [
+        (nested(CONTENT), [500] * 3, "500 Server Error.*3 attempts", 3),
+        (nested(CONTENT), [403], "403 Client Error", 1),
+        (nested(CONTENT[1:]), [], "discarded.*SHA256", 3),
+        (b"<html>Sign in</html>", [], "not a zip file", 3),
+        (zipped("rows.csv", CONTENT), [], "no member inner.zip", 1),
+        (nested(CONTENT * 2), [], "rows.csv unpacks to over", 1),
+    ],
+    ids=["busy", "forbidden", "wrong member", "no archive", "other layout", "too large"],
+)
+def test_a_lasting_fault_leaves_nothing(
+    server, tmp_path, monkeypatch, body, faults, cause, requests
+):
+    monkeypatch.setattr(module, "MOST_MEMBER_BYTES", len(CONTENT))
+    with pytest.raises(DownloadFailed, match=cause):
+        fetch(server, body, faults, MEMBERS)
+    assert (list(tmp_path.iterdir()), len(server.target_existed)) == ([], requests)
