@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, ClassVar
 
 import numpy as np
@@ -11,12 +12,13 @@ from pydantic import Field
 
 from dmharness import hookimpl, metrics
 from dmharness.contracts.data import Data
-from dmharness.contracts.method import Cloud
+from dmharness.contracts.method import Cloud, Need
 from dmharness.contracts.options import Search
 from dmharness.contracts.task import Batch, Measured, Metrics, Predictions, Problem, Task
 from dmharness.data.splitting import encoded_splits, validation_mask
 from dmharness.evaluation.scores import classification_metrics, constant_predictor
 from dmharness.records import Column
+from dmharness.training.randomness import Randomness
 
 SIMULATED_TEST_SETS = 50
 
@@ -80,13 +82,18 @@ class Calibration(Task):
         scales = [replica.input_scale for replica in options]
         self.input_scale = torch.tensor(scales, device=device)[:, None, None]
 
+    def offers(self) -> frozenset[Need]:
+        return frozenset({Need.CLASSES})
+
     def selection_rule(self) -> str:
         return "the lowest validation NLL before temperature scaling"
 
     def prepare(self, data: Data, seed: int, validation_fraction: float) -> Problem:
         held_out = validation_mask(data.source.train.labels, validation_fraction, seed)
-        splits, _ = encoded_splits(data.source, held_out)
-        return Problem(*splits, classes=len(data.classes), groups=(data.source.name,))
+        splits, encoder = encoded_splits(data.source, held_out)
+        return Problem(
+            *splits, classes=len(data.classes), groups=(data.source.name,), encoder=encoder
+        )
 
     def clouds(self, batch: Batch) -> list[list[Cloud]]:
         replicas, count, classes = batch.logits.shape
@@ -106,7 +113,20 @@ class Calibration(Task):
             weights=batch.probs.flatten(1) / count,
             rows=rows[:, None].expand(count, classes).flatten(),
         )
-        return [[forecast, Cloud(torch.cat([inputs, codes[batch.labels]], 2), rows=rows)]]
+        truth = Cloud(torch.cat([inputs, codes[batch.labels]], 2), rows=rows)
+        if Need.CLASSES in batch.needs:
+            probs = batch.probs.detach()
+            repeated = probs[:, :, None].expand(grid).flatten(1, 2)
+            forecast = replace(forecast, probs=repeated, beliefs=repeated)
+            truth = replace(truth, probs=probs, beliefs=probs)
+        return [[forecast, truth]]
+
+    def null_clouds(self, batch: Batch, randomness: Randomness) -> list[list[Cloud]]:
+        below = batch.probs.cumsum(2)[:, :, :-1] <= randomness.uniform(batch.labels.shape[1], 1)
+        return self.clouds(replace(batch, labels=below.sum(2)))
+
+    def temperature(self, validation: Predictions) -> float:
+        return metrics.fit_temperature(validation.logits, validation.labels)
 
     def score(self, validation: Predictions) -> float:
         # Not ECE, which a constant forecast wins.

@@ -72,7 +72,7 @@ class Fairness(Task):
         self.options = options[0]
 
     def offers(self) -> frozenset[Need]:
-        return frozenset({Need.POSTERIOR} if self.options.site == "latent" else ())
+        return frozenset(Need if self.options.site == "latent" else {Need.CLASSES})
 
     def selection_rule(self) -> str:
         return (
@@ -110,13 +110,13 @@ class Fairness(Task):
             replace(test, features=test.features.drop(columns=columns)),
         )
         held_out = validation_mask(2 * train_groups + train.labels, validation_fraction, seed)
-        splits, _ = encoded_splits(blind, held_out, groups=(train_groups, test_groups))
-        return Problem(*splits, classes=2, groups=tuple(names))
+        splits, encoder = encoded_splits(blind, held_out, groups=(train_groups, test_groups))
+        return Problem(*splits, classes=2, groups=tuple(names), encoder=encoder)
 
     def clouds(self, batch: Batch) -> list[list[Cloud]]:
         if self.options.site == "latent":
-            return [batch.latent_clouds()]
-        return [[Cloud(probs) for probs in batch.by_group(batch.probs)]]
+            return [batch.with_classes(batch.latent_clouds())]
+        return [batch.with_classes([Cloud(probs) for probs in batch.by_group(batch.probs)])]
 
     def score(self, validation: Predictions) -> float:
         ratio, error = parity.ratio_and_error(validation)
