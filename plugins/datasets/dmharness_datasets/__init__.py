@@ -4,9 +4,18 @@ from dmharness.contracts.data import Dataset
 from dmharness.hookspecs import hookimpl
 
 from .adult import Adult
-from .digits import MnistToDigits, MnistToUsps
+from .bank import Bank
+from .communities import Communities, CommunitiesLevels
+from .compas import Compas
+from .digits import MnistToDigits, MnistToUsps, UspsToMnist
+from .german import German
+from .heart import Heart
+from .histograms import Amazon, OfficeCaltech
 
 
 @hookimpl
 def dmharness_datasets() -> list[type[Dataset]]:
-    return [Adult, MnistToDigits, MnistToUsps]
+    return [
+        *(Adult, Bank, Communities, CommunitiesLevels, Compas, German),
+        *(Amazon, Heart, MnistToDigits, MnistToUsps, OfficeCaltech, UspsToMnist),
+    ]

@@ -9,6 +9,7 @@ import pandas as pd
 from dmharness.contracts.data import Data, Dataset, Domain, Rows
 
 from .files import ADULT_TEST, ADULT_TRAIN
+from .splits import with_categories
 
 COLUMNS = (
     *("age", "workclass", "fnlwgt", "education", "education-num", "marital-status", "occupation"),
@@ -27,9 +28,7 @@ class Adult(Dataset):
 
     def load(self, paths: Mapping[str, Path]) -> Data:
         splits = {file.path: _read(paths[file.path]) for file in self.files}
-        # Converted together, so that a category has the same code in both splits.
-        table = pd.concat(splits)
-        table = table.astype(dict.fromkeys(table.select_dtypes(exclude="number"), "category"))
+        table = with_categories(pd.concat(splits))
         train, test = (_rows(pd.DataFrame(table.loc[split])) for split in splits)
         return Data(CLASSES, Domain(self.name, train, test))
 

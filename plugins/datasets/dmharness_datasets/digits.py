@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from dmharness.contracts.data import Data, Dataset, Domain, Rows
 
 from . import files
+from .splits import every_third
 
 SIDE = 16
 CLASSES = tuple("0123456789")
@@ -29,6 +30,15 @@ class MnistToUsps(Dataset):
 
     def load(self, paths: Mapping[str, Path]) -> Data:
         return Data(CLASSES, _mnist(read_mnist(paths)), _usps(paths))
+
+
+class UspsToMnist(MnistToUsps):
+    """USPS to MNIST: the harder direction, with far fewer labelled images."""
+
+    name = "usps-mnist"
+
+    def load(self, paths: Mapping[str, Path]) -> Data:
+        return Data(CLASSES, _usps(paths), _mnist(read_mnist(paths)))
 
 
 class MnistToDigits(Dataset):
@@ -83,9 +93,7 @@ def _digits() -> Domain:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    # Every third image of each class: a split that no random generator's version can change.
-    held_out = np.zeros(len(digits.target), bool)
-    held_out[np.argsort(digits.target, kind="stable")[2::3]] = True
+    held_out = every_third(digits.target)
     train, test = (
         _rows(digits.images[part], digits.target[part], full_ink=16)
         for part in (~held_out, held_out)
