@@ -19,6 +19,7 @@ from threadpoolctl import ThreadpoolController
 from dmharness.divergences.arrays import Array, from_numbers, tensor_view, zeros
 from dmharness.divergences.clouds import Clouds
 from dmharness.divergences.pairwise import pairs_of
+from dmharness.divergences.relaxation import worth
 
 Floats = NDArray[np.float64]
 
@@ -36,11 +37,15 @@ SELF_TOLERANCE = 1e-4
 MOST_STEPS = 5000
 
 
-def converged_potentials(clouds: Clouds, p: int, blurs: Array) -> tuple[Array, Array]:
+def converged_potentials(
+    clouds: Clouds, p: int, blurs: Array, laxity: Array
+) -> tuple[Array, Array]:
     """The table of potentials, and the temperatures [R] at which to take their last softmin."""
     tables, temperatures = [], []
     for replica, wanted in enumerate((blurs**p).tolist()):
-        problem = _Problem(clouds.replica(replica), p)
+        problem = _Problem(
+            clouds.replica(replica), p, 0.0 if laxity is None else float(laxity[replica])
+        )
         temperatures.append(problem.solve(wanted))
         tables.append(problem.potentials)
     return clouds.xp.concatenate(tables), from_numbers(blurs, np.array(temperatures))
@@ -55,9 +60,9 @@ class _Dual(NamedTuple):
 class _Problem:
     """The three transport problems of one replica."""
 
-    def __init__(self, clouds: Clouds, p: int) -> None:
-        self.pairs = pairs_of(clouds, p)
-        self.clouds = clouds
+    def __init__(self, clouds: Clouds, p: int, laxity: float) -> None:
+        self.pairs = pairs_of(clouds, p, laxity=zeros(clouds.weights, 1) + laxity)
+        self.clouds, self.laxity = clouds, laxity
         points, weights = clouds.points[0], clouds.weights[0]
         self.potentials = zeros(points, 1, 2, len(points))
         x, y = clouds.sides
@@ -67,7 +72,7 @@ class _Problem:
         to_centre = ((points - weights @ points / 2) ** 2).sum(1) ** (p / 2) / p
         self.typical_cost = float(weights @ to_centre) / 2
         # About what it costs to move a unit of mass to or from each point of y.
-        self.reach = _on_host(to_centre[y]) + self.typical_cost
+        self.moving_cost = _on_host(to_centre[y]) + self.typical_cost
 
         self.x_to_y, self.y_to_x, self.within = (
             from_numbers(points, np.array([moves]))
@@ -115,7 +120,8 @@ class _Problem:
             previous, own = own, self.clouds.xp.concatenate(halves, axis=1)
             if not (abs(own - previous) * self.clouds.weights).sum() > tolerance:
                 break
-        return float((own * self.clouds.weights).sum())
+        total = float((worth(own, self.laxity) * self.clouds.weights).sum())
+        return total * (1 + temperature * self.laxity / 2)
 
     def _climb(self, start: Floats, temperature: float, self_cost: float | None) -> _Dual:
         """Raise the dual value until `_finished`, or until rounding stops all progress."""
@@ -147,11 +153,14 @@ class _Problem:
         tensor_view(self.on_y).copy_(torch.from_numpy(potential))
         self.pairs.update(self.potentials, temperatures, self.x_to_y)
         self.pairs.update(self.potentials, temperatures, self.y_to_x)
+        excess = 1 + temperature * self.laxity
+        log_received = (potential - excess * _on_host(self.on_y)) / temperature
         # The bound only keeps a point of zero weight from giving zero times infinity.
-        log_ratio = np.minimum((potential - _on_host(self.on_y)) / temperature, 700)
-        shortfall = -self.y_weights * np.expm1(log_ratio)
-        value = self.x_weights @ _on_host(self.on_x) + self.y_weights @ potential
-        return _Dual(float(value), shortfall, float(np.abs(shortfall) @ self.reach))
+        wanted, received = np.expm1(np.minimum([-self.laxity * potential, log_received], 700))
+        shortfall = self.y_weights * (wanted - received)
+        value = excess * self.x_weights @ worth(_on_host(self.on_x), self.laxity)
+        value += self.y_weights @ worth(potential, self.laxity)
+        return _Dual(float(value), shortfall, float(np.abs(shortfall) @ self.moving_cost))
 
     def _finished(self, dual: _Dual, self_cost: float | None) -> bool:
         """`self_cost` is None before the last temperature."""

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from dmharness.divergences.arrays import Array, arange, detached, tensor_view, zeros
 from dmharness.divergences.clouds import Clouds, TensorLike, as_tensor, pool
@@ -86,14 +87,17 @@ def _totals(table: Array, masses: Array) -> Array:
 
 
 def _weight_in_other_rows(masses: Tensor, ids: Tensor) -> Tensor:
-    by_row = torch.zeros_like(masses).index_add_(2, ids, masses)
-    return by_row.sum(-1, keepdim=True) - by_row.index_select(2, ids)
+    """From running totals, since a GPU would add into each row's total in no fixed order."""
+    ordered, order = ids.sort(stable=True)
+    totals = functional.pad(masses.index_select(2, order).cumsum(2), (1, 0))
+    ends = torch.searchsorted(ordered, ids, right=True)
+    return totals.index_select(2, ids) + (totals[:, :, -1:] - totals.index_select(2, ends))
 
 
 def _row_ids(
     x_rows: TensorLike | None, y_rows: TensorLike | None, unbiased: bool, clouds: Clouds
 ) -> Tensor | None:
-    """The ids of the pooled points [N], renumbered to lie in 0..N-1."""
+    """The ids of the pooled points [N], renumbered to the count of smaller ones."""
     if x_rows is None and y_rows is None:
         return None
     if x_rows is None or y_rows is None or not unbiased:

@@ -20,9 +20,10 @@ LOG2_E = math.log2(math.e)
 class NumbaPairs:
     """See `Pairs`."""
 
-    def __init__(self, clouds: Clouds, p: int, floor: float) -> None:
+    def __init__(self, clouds: Clouds, p: int, floor: float, laxity: Array) -> None:
         self.points, self.weights = np.ascontiguousarray(clouds.points), clouds.weights
         self._geometry = self.points, self.weights, clouds.split, p, floor
+        self._laxity = laxity
         self._no_gradient = self.points[:0]
         self._softmin_memory: tuple[Any, ...] = ()
         self._costs_ready = False
@@ -65,7 +66,13 @@ class NumbaPairs:
             fields = panels.layout_fields(*self._geometry, len(self.points))
             self._softmin_memory = fields, np.log2(self.weights), np.empty_like(table[0])
         self._costs_ready = _softmin(
-            *self._softmin_memory, self._costs_ready, temperature, moves, table, gradient
+            *self._softmin_memory,
+            self._costs_ready,
+            temperature,
+            self._laxity,
+            moves,
+            table,
+            gradient,
         )
 
 
@@ -93,6 +100,7 @@ def _softmin(
     offsets: Array,
     costs_ready: bool,
     temperatures: Array,
+    laxities: Array,
     moves: Array,
     table: Array,
     gradient: Array,
@@ -104,6 +112,8 @@ def _softmin(
     terms = layout.shares if wants_gradient else layout.shares[:0]
     for replica in range(replicas):
         rate = LOG2_E / temperatures[replica]
+        laxity = laxities[replica]
+        damped_rate = full(table, -rate - LOG2_E * laxity)
         for side in range(2):
             for j in range(size):
                 offsets[side, j] = log_weights[replica, j] + table[replica, side, j] * rate
@@ -123,12 +133,15 @@ def _softmin(
                 if not keeps_costs:
                     panels.fill_costs(layout, replica, panel, costs, first, last)
                 peak, total = _exponentials(costs, offsets, side, rate, first, last, terms)
-                store(layout.spare, 0, (peak + simd.log2(total)) / full(table, -rate))
+                softmin = (peak + simd.log2(total)) / damped_rate
+                store(layout.spare, 0, softmin)
                 entries, softmins = table[replica, source, start:stop], layout.spare[0]
                 for i in range(stop - start):
                     entries[i] = (1 - move) * entries[i] + move * softmins[i]
                 if wants_gradient:
                     scale = full(table, -1 if source == side else 1) / total
+                    if laxity > 0:
+                        scale *= simd.exp2(softmin * full(table, -LOG2_E * laxity))
                     partners = _keep_shares(layout, costs, scale, first, last, partners)
             if wants_gradient:
                 panels.pull(layout, replica, start, stop, partners, gradient)

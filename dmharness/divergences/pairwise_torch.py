@@ -7,14 +7,14 @@ from torch import Tensor
 
 from dmharness.divergences.clouds import Clouds
 
-BLOCK_BYTES = 2**26
+BLOCK_BYTES = 2**28
 
 
 class TorchPairs:
     """See `Pairs`. Costs are kept if they fit one block, and are otherwise made anew in blocks."""
 
-    def __init__(self, clouds: Clouds, p: int, floor: float) -> None:
-        self.clouds, self.p, self.floor = clouds, p, floor
+    def __init__(self, clouds: Clouds, p: int, floor: float, laxity: Tensor) -> None:
+        self.clouds, self.p, self.floor, self.laxity = clouds, p, floor, laxity
         # Distances come from inner products, which cancel badly far from the origin.
         self.points: Tensor = clouds.points - clouds.points.mean(1, keepdim=True)
         self.log_weights = clouds.weights.log()
@@ -36,19 +36,21 @@ class TorchPairs:
     ) -> tuple[Tensor, Tensor | None]:
         table = torch.empty_like(potentials)
         pulls = torch.zeros_like(self.points) if gradient else None
+        scale = (-temperature / (1 + temperature * self.laxity))[:, None]
         for side, block, costs in self._blocks():
             slack = potentials[:, side, None, :] - costs
             logits = slack.div_(temperature[:, None, None]).add_(self.log_weights[:, None, :])
             for source, others in enumerate(self.clouds.sides):
-                table[:, source, block] = logits[..., others].logsumexp(-1)
+                table[:, source, block] = scale * logits[..., others].logsumexp(-1)
                 if pulls is not None:
                     shares = logits[..., others].softmax(-1)
                     if self.p == 1:
                         distances = costs[..., others]
                         shares = torch.where(distances <= self.floor, 0, shares / distances)
                     pull = self._pull(shares, block, others)
+                    pull *= torch.exp(-self.laxity[:, None] * table[:, source, block])[..., None]
                     pulls[:, block] += -pull if source == side else pull
-        return table.mul_(-temperature[:, None, None]), pulls
+        return table, pulls
 
     def gaussian_sums(
         self, bandwidths: Tensor, rows: Tensor | None, factors: Tensor | None

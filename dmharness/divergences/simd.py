@@ -238,7 +238,7 @@ def sqrt(out: _Emitter, value: Any) -> Any:
 
 @_operation
 def exp2(out: _Emitter, value: Any) -> Any:
-    """2^value for value <= 0, as 2^whole times a polynomial in the remaining fraction."""
+    """2^value short of overflow, as 2^whole times a polynomial in the remaining fraction."""
     builder, mantissa_bits = out.builder, _MANTISSA_BITS[out.bits]
     value = at_least(out, value, out.constant(LOWEST_EXPONENT))
     # Adding this rounds to a whole number and leaves it, with the bias, in the lowest bits.

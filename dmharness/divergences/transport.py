@@ -8,6 +8,7 @@ from dmharness.divergences.arrays import Array, zeros
 from dmharness.divergences.clouds import Clouds, TensorLike, pool
 from dmharness.divergences.convergence import converged_potentials
 from dmharness.divergences.pairwise import pairs_of
+from dmharness.divergences.relaxation import worth
 
 
 @np.errstate(all="ignore")  # faults in unchecked input become NaN, as quietly as in torch
@@ -18,6 +19,7 @@ def sinkhorn(
     blur: float | Tensor = 0.05,
     converge: bool = True,
     *,
+    reach: float | Tensor | None = None,
     x_weights: TensorLike | None = None,
     y_weights: TensorLike | None = None,
     check: bool = True,
@@ -32,6 +34,8 @@ def sinkhorn(
         blur: The distance under which detail is smoothed away: a number, or a tensor [R].
         converge: Iterate in float64 until the value is right to 1%. False is the training loss:
             one pass down geomloss's annealing schedule, with geomloss's value and gradient.
+        reach: The distance past which mass is dropped rather than moved, as geomloss's: each
+            marginal is held by reach^p times a KL divergence. None holds them exactly.
         x_weights, y_weights: [n] or [R, n], non-negative. They are normalised.
         check: Raise ValueError for bad values. Without it, a replica that holds NaN or infinity
             gets NaN, and the training loss never waits for the device.
@@ -39,12 +43,13 @@ def sinkhorn(
     if p not in (1, 2):
         raise ValueError(f"p must be 1 or 2, got {p}")
     clouds = pool(x, y, x_weights, y_weights, check=check, double=converge)
-    blurs = _blurs(blur, clouds, check)
+    blurs = _lengths("blur", blur, clouds, check)
+    laxity = None if reach is None else _lengths("reach", reach, clouds, check) ** -p
     # geomloss raises distances to 1e-4 for p = 1, which shows in the fourth digit of its value.
-    pairs = pairs_of(clouds, p, floor=0.0 if converge else 1e-4)
+    pairs = pairs_of(clouds, p, 0.0 if converge else 1e-4, laxity)
 
     if converge:
-        potentials, temperatures = converged_potentials(clouds, p, blurs)
+        potentials, temperatures = converged_potentials(clouds, p, blurs, laxity)
     else:
         potentials = anneal(
             pairs, clouds, p, blurs, bounded=not (check or clouds.device.type == "cpu")
@@ -53,15 +58,24 @@ def sinkhorn(
 
     # By the envelope theorem the gradient passes through the last softmin alone.
     potentials, by_points = pairs.softmin(potentials, temperatures, bool(clouds.trained_points))
+    if laxity is not None:
+        potentials = worth(potentials, laxity[:, None, None])
     # A point's potential against the other cloud, less that against its own.
     by_weights = potentials[:, 1] - potentials[:, 0]
     by_weights[:, clouds.split :] *= -1
-    return clouds.result((by_weights * clouds.weights).sum(1), by_points, by_weights)
+    value = (by_weights * clouds.weights).sum(1)
+    if laxity is not None:
+        # The entropy term counts the plan's mass. The two clouds share it in the value, while
+        # a change of either cloud's weights bears it whole.
+        value *= 1 + temperatures * laxity / 2
+        by_weights *= (1 + temperatures * laxity)[:, None]
+    return clouds.result(value, by_points, by_weights)
 
 
-def _blurs(blur: float | Tensor, clouds: Clouds, check: bool) -> Array:
+def _lengths(name: str, given: float | Tensor, clouds: Clouds, check: bool) -> Array:
     replicas = len(clouds.points)
-    blurs = clouds.length_scales("blur", blur, check)
-    if blurs.shape not in ((), (replicas,)):
-        raise ValueError(f"blur must be a number or of shape [{replicas}], got {list(blurs.shape)}")
-    return zeros(blurs, replicas) + blurs
+    lengths = clouds.length_scales(name, given, check)
+    if lengths.shape not in ((), (replicas,)):
+        shape = list(lengths.shape)
+        raise ValueError(f"{name} must be a number or of shape [{replicas}], got {shape}")
+    return zeros(lengths, replicas) + lengths

@@ -19,7 +19,7 @@ from dmharness.training.model import Model
 from dmharness.training.optimiser import StackedAdamW
 from dmharness.training.randomness import Randomness
 from dmharness.training.readout import fit_head
-from dmharness.training.replay import ReplayedStep
+from dmharness.training.replay import Replayed
 from dmharness.training.slack import DualAscent
 from dmharness.training.stopping import EarlyStopping
 
@@ -113,12 +113,10 @@ class Trainer:
                 critic, CRITIC_PACE * rates, 0 * decays, momentum=CRITIC_MOMENTUM
             )
 
-        self.replayed_step = None
         replayable = self.task.replayable and cell.method.replayable and not cell.table.encoder
-        if device.type == "cuda" and self.options.cuda_graphs and replayable:
-            sources = (self.noise, self.dropout, self.method_noise)
-            generators = [generator for source in sources for generator in source.generators]
-            self.replayed_step = ReplayedStep(generators)
+        replay = device.type == "cuda" and self.options.cuda_graphs and replayable
+        self.replayed_step: Replayed[None] = Replayed(replay)
+        self._replayed_measure: Replayed[Tensor] = Replayed(replay)
 
     def fit(self) -> EarlyStopping:
         """Train, and leave each replica of `model` at its stopping point."""
@@ -158,10 +156,7 @@ class Trainer:
             ramp = (progress / self.options.ramp).clamp(max=1)
             paces = torch.stack([schedule, ramp], 1).to(self.weights.device)
             for rows, pace in zip(self.batches.draw(count), paces, strict=True):
-                if self.replayed_step is None:
-                    self.step(rows, pace)
-                else:
-                    self.replayed_step(self.step, rows, pace)
+                self.replayed_step(self.step, rows, pace)
 
     def step(self, rows: Tensor, pace: Tensor) -> None:
         """One update of every replica. Nothing in it waits for the device.
@@ -191,8 +186,9 @@ class Trainer:
     def _validate(self) -> tuple[Tensor, Tensor]:
         """Task losses and divergences [batches, R], on the same rows and noise each time."""
         with self.noise.repeated(), self.method_noise.repeated():
-            measured = torch.stack([self._measure(rows) for rows in self.validation_rows], 1)
-        return measured[0], measured[1]
+            each = [self._replayed_measure(self._measure, rows) for rows in self.validation_rows]
+        losses, divergences = torch.stack(each, 1)
+        return losses, divergences
 
     def _measure(self, rows: Tensor) -> Tensor:
         batch = self._forward(self.validation, rows)

@@ -24,7 +24,7 @@ CPU_STEPS = {
     ("fairness", "sinkhorn"): 100,
     ("fairness", "adversarial"): 200,
     ("fairness", "vaub"): 200,
-    ("fairness", "energy"): 100,
+    ("fairness", "plain_energy"): 100,
     ("calibration", "mmd"): 120,
     ("calibration", "sinkhorn"): 60,
     ("digits", "erm"): 80,
@@ -36,13 +36,13 @@ CPU_STEPS = {
 
 
 @dmharness.divergence
-def energy(x, y):
+def plain_energy(x, y):
     return 2 * torch.cdist(x, y).mean() - torch.cdist(x, x).mean() - torch.cdist(y, y).mean()
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _with_a_plain_function(installed):
-    installed.add(energy)
+    installed.add(plain_energy)
 
 
 @pytest.mark.parametrize(("table", "method"), CPU_STEPS)

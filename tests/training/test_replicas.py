@@ -98,7 +98,7 @@ def test_a_replayed_step_equals_the_step_itself(cell_of, session_of, method, tas
     for graphs in (True, False):
         cell = cell_of(method, TASKS[task], train=SHORT | {"cuda_graphs": graphs})
         session = session_of(cell, unlike_replicas(method, task), device="cuda")
-        assert (session.trainer.replayed_step is not None) == graphs
+        assert session.trainer.replayed_step.enabled == graphs
         session.trainer.fit()
         logits.append(session.predictions("validation")[0].logits)
     assert logits[0] == pytest.approx(logits[1], abs=1e-4)
