@@ -1,22 +1,51 @@
 """Adaptation on the leaderboard: what choosing without target labels costs."""
 
+from typing import ClassVar
+
 from dmharness import hookimpl
 from dmharness.records import Column
 from dmharness.reporting.contract import TaskReport, proportion_error
 from dmharness.reporting.results import Row
 from dmharness.reporting.standings import advantage
-from dmharness.reporting.wording import number, with_margin
+from dmharness.reporting.wording import listed, number, with_margin
 
 
 class AdaptationReport(TaskReport):
     task = "adaptation"
+    undefined: ClassVar = {"target_accuracy": "the target has no labels, so it cannot be known"}
+
+    def ranking_rule(self) -> str:
+        names = list(self.table.record.test_rows)
+        pair = f", adapting from {listed(names[:-1])} to {names[-1]}" if names else ""
+        return super().ranking_rule() + pair
 
     def sampling_error(self, row: Row, column: Column) -> float:
-        domains = ("source_accuracy", "target_accuracy")
-        sizes = dict(zip(domains, self.table.record.test_rows.values(), strict=False))
+        record = self.table.record
+        *sources, target = record.test_rows.values() or [0]
+        sizes = {
+            "source_accuracy": sum(sources),
+            "target_accuracy": int(record.facts.get("labelled_target_rows", target)),
+        }
         return proportion_error(row, column.name, sizes.get(column.name, 0))
 
     def caveat(self, row: Row) -> str:
+        return " ".join(filter(None, (self._lack_of_labels(), self._against_oracle(row))))
+
+    def _lack_of_labels(self) -> str:
+        known = self.table.record.facts.get("labelled_target_rows")
+        *_, rows = self.table.record.test_rows.values() or [0]
+        if known is None or known == rows:
+            return ""
+        if known:
+            return f"Target accuracy counts only the {known:,.0f} labelled test rows of {rows:,}."
+        return (
+            "The target has no labels, so its accuracy cannot be known, and a better label-free "
+            "score does not prove a better accuracy. Label a sample of the target to check."
+        )
+
+    def _against_oracle(self, row: Row) -> str:
+        if not row.mean("target_accuracy").count:
+            return ""
         caveat = "The choice used no target labels"
         oracle = self.table.finished(row.method, "oracle")
         if oracle is None or not oracle.mean("target_accuracy").count:

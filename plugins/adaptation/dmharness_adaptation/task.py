@@ -1,58 +1,64 @@
-"""Domain adaptation: match the latents of a labelled source and an unlabelled target."""
+"""Domain adaptation: match the latents of labelled sources and an unlabelled target."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field, field_validator
 from scipy.spatial.distance import jensenshannon
 
 from dmharness import hookimpl, metrics
-from dmharness.contracts.data import Data, Domain
-from dmharness.contracts.method import Cloud, Need
-from dmharness.contracts.task import (
-    UNLABELLED,
-    Batch,
-    Metrics,
-    Predictions,
-    Problem,
-    Split,
-    Task,
-)
+from dmharness.contracts.data import UNLABELLED, Data
+from dmharness.contracts.method import Conditions, Need
+from dmharness.contracts.task import Batch, Measured, Metrics, Predictions, Problem, Split, Task
 from dmharness.data.splitting import encoded_splits, validation_mask
-from dmharness.errors import DataError
 from dmharness.evaluation.scores import classification_metrics, constant_predictor
 from dmharness.records import Column
 
-from .consistency import neighbour_information
+from .domains import Transfer, choose, labelled, pooled
+from .scorers import SCORERS, ScorerName
 
-SOURCE, TARGET = 0, 1
+TARGET_ACCURACY = Column(name="target_accuracy", title="Target accuracy", better="higher")
+SOURCE_ACCURACY = Column(name="source_accuracy", title="Source accuracy", better="higher")
+LABEL_FREE = Column(name="label_free_score", title="Label-free score", better="higher")
 
-
-def _target(data: Data) -> Domain:
-    if data.target is None:
-        raise DataError("adaptation needs a source and a target domain, and there is only one")
-    return data.target
-
-
-def _joined(source: Split, target: Split) -> Split:
-    return Split(
-        np.concatenate([source.inputs, target.inputs]),
-        np.concatenate([source.labels, target.labels]),
-        np.concatenate([source.groups, target.groups]),
-    )
+MIN_LABELS_TO_SELECT = 5
+MIN_LABELS_TO_TRAIN_PER_CLASS = 10
+"""With fewer target labels than these, an oracle would be no upper bound, and is left out."""
 
 
 def _unlabelled(split: Split) -> Split:
     return replace(split, labels=np.full_like(split.labels, UNLABELLED))
 
 
-def _domain(predictions: Predictions, domain: int) -> Predictions:
-    return predictions.where(predictions.groups == domain)
+def _in_target(predictions: Predictions) -> NDArray[np.bool_]:
+    """The target is the last group."""
+    return np.asarray(predictions.groups == predictions.groups.max())
 
 
-def _accuracy(predictions: Predictions, domain: int) -> float:
-    rows = _domain(predictions, domain)
-    return metrics.accuracy(rows.probs, rows.labels)
+def _source(predictions: Predictions) -> Predictions:
+    return predictions.where(~_in_target(predictions))
+
+
+def _labelled_target(predictions: Predictions) -> Predictions:
+    return predictions.where(_in_target(predictions) & (predictions.labels != UNLABELLED))
+
+
+def _accuracy(rows: Predictions) -> float:
+    return metrics.accuracy(rows.probs, rows.labels) if len(rows.labels) else math.nan
+
+
+def _facts(source: Split, target: Split, classes: int) -> dict[str, float]:
+    known = target.labels[target.labelled]
+    facts = {"labelled_target_rows": float(len(known))}
+    if len(known):
+        counts = [np.bincount(labels, minlength=classes) for labels in (source.labels, known)]
+        facts["label_js_distance"] = float(jensenshannon(*counts, base=2))
+    return facts
 
 
 class Adaptation(Task):
@@ -60,10 +66,7 @@ class Adaptation(Task):
 
     name = "adaptation"
     replayable = True
-    columns = (
-        Column(name="target_accuracy", title="Target accuracy", better="higher"),
-        Column(name="source_accuracy", title="Source accuracy", better="higher"),
-    )
+    columns = (TARGET_ACCURACY, SOURCE_ACCURACY)
     references: ClassVar = {
         "constant": "Always predicts the source's most common class.",
         "target-trained": "The same model trained on the target's labels, untuned.",
@@ -74,66 +77,117 @@ class Adaptation(Task):
         "train": {"steps": 2000, "batch_size": 128, "weight_decay": 0.1, "precision": "float32"},
     }
 
+    class Options(Task.Options):
+        source: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+        """A domain, or a list of several to learn from together. Without it, all but the target."""
+        target: str | None = None
+        """Without it, the dataset's own."""
+        scorer: ScorerName = "neighbours"
+        """What selects a trial. None of them reads a target label."""
+
+        @field_validator("source")
+        @classmethod
+        def _refuse_repeats(cls, source: object) -> object:
+            if isinstance(source, tuple) and len(set(source)) < len(source):
+                raise ValueError("names a domain twice")
+            return source
+
+        @property
+        def sources(self) -> tuple[str, ...]:
+            return (self.source,) if isinstance(self.source, str) else self.source or ()
+
+        @property
+        def site(self) -> str:
+            """Keeps a table of another pair from bearing the name of the dataset's own."""
+            roles = {"from": "+".join(self.sources), "to": self.target}
+            return "-".join(f"{word}-{names}" for word, names in roles.items() if names)
+
+    def __init__(self, options: Sequence[Options], device: torch.device) -> None:
+        super().__init__(options, device)
+        self.options = options[0]
+        self.scorer = SCORERS[self.options.scorer]
+
+    def columns_for(self, problem: Problem | None) -> tuple[Column, ...]:
+        if problem is None or problem.facts["labelled_target_rows"]:
+            return self.columns
+        return LABEL_FREE, SOURCE_ACCURACY, TARGET_ACCURACY
+
     def offers(self) -> frozenset[Need]:
         return frozenset({Need.POSTERIOR, Need.CLASSES})
 
     def selection_rule(self) -> str:
-        return (
-            "the highest source validation accuracy plus the mutual information, from 0 to 1, "
-            "between the predictions for neighbouring target validation rows; no target label"
-        )
+        return f"{self.scorer.rule}; no target label"
 
     def prepare(self, data: Data, seed: int, validation_fraction: float) -> Problem:
-        source, target = data.source, _target(data)
-        held_out = validation_mask(source.train.labels, validation_fraction, seed)
-        (train, validation, test), encoder = encoded_splits(source, held_out, groups=SOURCE)
+        chosen = choose(data, self.options.sources, self.options.target)
+        sources, target = chosen.sources, chosen.target
+        masks = [validation_mask(s.train.labels, validation_fraction, seed) for s in sources]
+        numbers = np.arange(len(sources))
+        groups = (
+            numbers.repeat([len(source.train.labels) for source in sources]),
+            numbers.repeat([len(source.test.labels) for source in sources]),
+        )
+        (train, validation, test), encoder = encoded_splits(
+            pooled(sources), np.concatenate(masks), groups=groups
+        )
         # Stratifying the target's split would let its labels shape training.
         held_out = validation_mask(np.zeros_like(target.train.labels), validation_fraction, seed)
         (target_train, target_validation, target_test), _ = encoded_splits(
-            target, held_out, groups=TARGET, encoder=encoder
+            target, held_out, groups=len(sources), encoder=encoder
         )
-        classes = len(data.classes)
-        frequencies = [np.bincount(rows.labels, minlength=classes) for rows in (test, target_test)]
+        has_oracle = (
+            target_test.labelled.any() and target_validation.labelled.sum() >= MIN_LABELS_TO_SELECT
+        )
+        withheld = np.concatenate([validation.labels, target_validation.labels])
         return Problem(
-            _joined(train, _unlabelled(target_train)),
-            _joined(validation, _unlabelled(target_validation)),
-            _joined(test, target_test),
-            classes,
-            groups=(source.name, target.name),
-            withheld_labels=np.concatenate([validation.labels, target_validation.labels]),
-            facts={"label_js_distance": float(jensenshannon(*frequencies, base=2))},
+            Split.joined([train, _unlabelled(target_train)]),
+            Split.joined([validation, _unlabelled(target_validation)]),
+            Split.joined([test, target_test]),
+            len(data.classes),
+            groups=tuple(domain.name for domain in (*sources, target)),
+            withheld_labels=withheld if has_oracle else None,
+            facts=_facts(test, target_test, len(data.classes)),
+            encoder=encoder,
         )
 
-    def clouds(self, batch: Batch) -> list[list[Cloud]]:
-        return [batch.with_classes(batch.latent_clouds(), labelled=[SOURCE])]
+    def clouds(self, batch: Batch) -> Conditions:
+        clouds = batch.latent_clouds()
+        *sources, target = batch.with_classes(clouds, labelled=range(len(clouds) - 1))
+        return [[source, target] for source in sources]
 
     def score(self, validation: Predictions) -> float:
-        # Source accuracy alone would pick no matching.
-        target = _domain(validation, TARGET)
-        classes = target.logits.shape[1]
-        information = neighbour_information(target.inputs, target.logits.argmax(1), classes)
-        return _accuracy(validation, SOURCE) + information
+        return self.scorer.score(_source(validation), validation.where(_in_target(validation)))
 
     def oracle_score(self, validation: Predictions) -> float:
-        return _accuracy(validation, TARGET)
+        return _accuracy(_labelled_target(validation))
 
     def metrics(self, validation: Predictions, test: Predictions) -> Metrics:
+        target = _labelled_target(test)
+        known = len(target.labels) > 0
         return {
-            **classification_metrics(_domain(test, TARGET)),
-            "target_accuracy": _accuracy(test, TARGET),
-            "source_accuracy": _accuracy(test, SOURCE),
-            "validation_source_accuracy": _accuracy(validation, SOURCE),
+            **(classification_metrics(target) if known else {LABEL_FREE.name: self.score(test)}),
+            "target_accuracy": _accuracy(target),
+            "source_accuracy": _accuracy(_source(test)),
+            "validation_source_accuracy": _accuracy(_source(validation)),
         }
 
+    def measured(self, validation: Predictions, test: Predictions) -> dict[str, Measured]:
+        """The sources together against the target, since no source is matched with another."""
+        return {"": Measured(test.latent, _in_target(test).astype(np.int64), whiten=True)}
+
     def reference_metrics(self, validation: Predictions, test: Predictions) -> dict[str, Metrics]:
-        source = _domain(validation, SOURCE)
-        constant = (constant_predictor(source, split) for split in (validation, test))
+        constant = (constant_predictor(_source(validation), split) for split in (validation, test))
         return {"constant": self.metrics(*constant)}
 
     def oracle_data(self, data: Data) -> dict[str, Data]:
-        # The true source stays as the test rows of the source, so both columns keep their meaning.
-        labelled_target = replace(data.source, train=_target(data).train)
-        return {"target-trained": replace(data, source=labelled_target)}
+        chosen = choose(data, self.options.sources, self.options.target)
+        target, train = chosen.target, labelled(chosen.target.train)
+        enough = MIN_LABELS_TO_TRAIN_PER_CLASS * max(2, len(np.unique(train.labels)))
+        if len(train.labels) < enough or (target.test.labels == UNLABELLED).all():
+            return {}
+        # The true sources stay as the source's test rows, so both columns keep their meaning.
+        source = replace(pooled(chosen.sources), train=train)
+        return {"target-trained": Transfer(data.classes, source, target)}
 
 
 @hookimpl

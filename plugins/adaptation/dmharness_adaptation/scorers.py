@@ -1,0 +1,127 @@
+"""How good a model looks on a target that has no labels to check it against."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import entr, log_softmax, softmax
+
+from dmharness import metrics
+from dmharness.contracts.task import Predictions
+
+from .importance import controlled_mean, importance_weights
+
+NEIGHBOURS = 5
+MOST_ROWS = 5000
+"""The search for neighbours is quadratic, and more rows would hardly steady the result."""
+MOST_DENSITY_ROWS = 2000
+"""Here the memory is quadratic too."""
+DENSITY_TEMPERATURE = 0.05
+
+ScorerName = Literal[
+    "neighbours", "information", "entropy", "density", "source_accuracy", "weighted_accuracy", "dev"
+]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    score: Callable[[Predictions, Predictions], float]
+    """Of the source's rows and the target's, whose labels it never reads. Higher is better."""
+    rule: str
+
+
+def _sample(rows: Predictions, most: int = MOST_ROWS) -> NDArray[np.int64]:
+    """Shuffled even if all fit: a file sorted by class would else leak it through tied rows."""
+    return np.random.default_rng(0).permutation(len(rows.logits))[:most]
+
+
+def _flat(values: Any, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+    return np.asarray(values[rows]).reshape(len(rows), -1)
+
+
+def source_accuracy(source: Predictions, target: Predictions) -> float:
+    return metrics.accuracy(source.probs, source.labels)
+
+
+def neighbours(source: Predictions, target: Predictions) -> float:
+    """Source accuracy, plus what a row's predicted class tells about those of its nearest inputs.
+
+    The second term is high only if similar rows get one class and all classes are used. Confidence
+    would instead reward matching so strong that it splits a cluster to fill the source's shares.
+    """
+    from sklearn.metrics import mutual_info_score
+    from sklearn.neighbors import NearestNeighbors
+
+    rows = _sample(target)
+    count = min(NEIGHBOURS, len(rows) - 1)
+    search = NearestNeighbors(n_neighbors=count).fit(_flat(target.inputs, rows))
+    own = target.logits[rows].argmax(1)
+    theirs = own[search.kneighbors(return_distance=False)].ravel()
+    own = np.repeat(own, count)
+    shared = mutual_info_score(np.r_[own, theirs], np.r_[theirs, own])
+    return source_accuracy(source, target) + float(shared / np.log(target.logits.shape[1]))
+
+
+def entropy(source: Predictions, target: Predictions) -> float:
+    """Morerio et al. (2018)."""
+    return -float(entr(target.probs).sum(1).mean())
+
+
+def information(source: Predictions, target: Predictions) -> float:
+    """Shi and Sha (2012): each prediction is confident, and together they use every class."""
+    return float(entr(target.probs.mean(0)).sum()) + entropy(source, target)
+
+
+def density(source: Predictions, target: Predictions) -> float:
+    """Soft neighbourhood density (Saito et al. 2021): over how many other rows a row's
+    similarity is spread, as an entropy."""
+    probs = target.probs[_sample(target, MOST_DENSITY_ROWS)]
+    directions = probs / np.linalg.norm(probs, axis=1, keepdims=True)
+    similarity = directions @ directions.T / DENSITY_TEMPERATURE
+    np.fill_diagonal(similarity, -np.inf)
+    return float(entr(softmax(similarity, axis=1)).sum(1).mean())
+
+
+def weighted_accuracy(source: Predictions, target: Predictions) -> float:
+    """Importance-weighted validation (Sugiyama et al. 2007), with weights that sum to 1."""
+    rows = _sample(source)
+    weights = importance_weights(_flat(source.inputs, rows), _flat(target.inputs, _sample(target)))
+    return float(np.average(source.logits[rows].argmax(1) == source.labels[rows], weights=weights))
+
+
+def dev(source: Predictions, target: Predictions) -> float:
+    """Deep embedded validation (You et al. 2019), of the log loss."""
+    rows = _sample(source)
+    weights = importance_weights(source.latent[rows], target.latent[_sample(target)])
+    return -controlled_mean(-log_softmax(source.logits, axis=1)[rows, source.labels[rows]], weights)
+
+
+SCORERS: dict[ScorerName, Scorer] = {
+    "neighbours": Scorer(
+        neighbours,
+        "the highest source validation accuracy plus the mutual information, from 0 to 1, "
+        "between the predictions for neighbouring target validation rows",
+    ),
+    "information": Scorer(
+        information,
+        "the highest mutual information between a target validation row and its predicted class",
+    ),
+    "entropy": Scorer(entropy, "the lowest entropy of the predictions for target validation rows"),
+    "density": Scorer(
+        density,
+        "the highest soft neighbourhood density of the predictions for target validation rows",
+    ),
+    "source_accuracy": Scorer(source_accuracy, "the highest source validation accuracy"),
+    "weighted_accuracy": Scorer(
+        weighted_accuracy,
+        "the highest source validation accuracy, with each row weighted by how typical its "
+        "inputs are of the target",
+    ),
+    "dev": Scorer(
+        dev,
+        "the lowest source validation log loss, with each row weighted by how typical its latent "
+        "is of the target (deep embedded validation)",
+    ),
+}
