@@ -1,0 +1,80 @@
+"""A Wasserstein critic with a gradient penalty (Gulrajani et al. 2017; Shen et al. 2018).
+
+    W1(x, y) = the most that E f(x) - E f(y) can be, for f of slope at most 1
+
+The critic has an output f for each pair of groups, and pays for the square of any slope above 1
+at random places between them. Slopes under 1 are free (Petzka et al. 2018): on a line, as at the
+logit site, a critic held to a slope of exactly 1 could not turn round when the groups cross.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from dmharness.contracts.critic import SLOPE_POINTS, CriticMethod
+from dmharness.contracts.method import Cloud, Setup
+from dmharness.contracts.options import Search
+
+
+class WassersteinCritic(CriticMethod):
+    """A critic of bounded slope, whose gap between groups estimates the Wasserstein distance."""
+
+    name = "wasserstein-critic"
+    replayable = True
+
+    class Options(CriticMethod.Options):
+        weight: Annotated[float, Field(ge=0), Search(0.02, 10.0)] = 0.5
+        slope_penalty: Annotated[float, Field(ge=0)] = 10.0
+
+    def __init__(self, options: Sequence[Options], setup: Setup) -> None:
+        firsts, seconds = torch.triu_indices(setup.groups, setup.groups, 1)
+        super().__init__(options, setup, len(firsts))
+        self.randomness = setup.randomness
+        members = torch.eye(setup.groups).to(setup.randomness.device)
+        self.firsts, self.seconds = (side.to(members.device) for side in (firsts, seconds))
+        self.signs = members[:, self.firsts] - members[:, self.seconds]
+
+    def critic_loss(self, clouds: Sequence[Cloud]) -> Tensor:
+        count = min(SLOPE_POINTS, *(cloud.points.shape[1] for cloud in clouds))
+        ends = torch.stack([cloud.points[:, :count] for cloud in clouds], 1)
+        shares = self.randomness.uniform(len(self.firsts), count, 1)
+        places = ends.index_select(1, self.firsts).lerp(ends.index_select(1, self.seconds), shares)
+        scores = self._scores([places.requires_grad_().flatten(1, 2)])
+        of_own_pair = scores.unflatten(1, (-1, count)).diagonal(dim1=1, dim2=3)
+        (gradients,) = torch.autograd.grad(of_own_pair.sum(), places, create_graph=True)
+        excess = (torch.linalg.vector_norm(gradients, dim=3) - 1).relu()
+        loss: Tensor = self.slope_penalty * excess.square().mean((1, 2))
+        return loss - self._gaps(clouds).mean(1)
+
+    def penalty(self, clouds: Sequence[Cloud]) -> Tensor:
+        # -f is as good a witness as f, so the model gains nothing by overtaking the critic.
+        return self._gaps(clouds).abs().mean(1)
+
+    def divergence(self, clouds: Sequence[Cloud]) -> Tensor:
+        # The size of a gap would be above 0 by chance. Here each half of the points takes the sign
+        # from the other half, which gives equal groups 0 on average.
+        first, second = (self._gaps(half) for half in zip(*map(_halves, clouds), strict=True))
+        return (first * second.sign() + second * first.sign()).mean(1) / 2
+
+    def _scores(self, points: Sequence[Tensor]) -> Tensor:
+        """[R, n, pairs]. The gain is undone, so that the critic's own slopes are about 1 too."""
+        scores: Tensor = self.critic(self.critic_inputs(points))
+        return scores.float() / self.gain
+
+    def _gaps(self, clouds: Sequence[Cloud]) -> Tensor:
+        """[R, pairs]: E f(x) - E f(y)."""
+        sizes = [cloud.points.shape[1] for cloud in clouds]
+        scores = torch.split(self._scores([cloud.points for cloud in clouds]), sizes, 1)
+        means = [cloud.mean(own) for cloud, own in zip(clouds, scores, strict=True)]
+        return (torch.stack(means, 1) * self.signs).sum(1)
+
+
+def _halves(cloud: Cloud) -> list[Cloud]:
+    points = cloud.points.tensor_split(2, 1)
+    if cloud.weights is None:
+        return [Cloud(half) for half in points]
+    weights = [half / half.sum(1, keepdim=True) for half in cloud.weights.tensor_split(2, 1)]
+    return [Cloud(*half) for half in zip(points, weights, strict=True)]
