@@ -16,7 +16,8 @@ from dmharness.contracts.data import UNLABELLED as UNLABELLED
 from dmharness.contracts.data import Data
 from dmharness.contracts.method import Cloud, Conditions, Need, Posterior, Setup, shuffled
 from dmharness.contracts.objective import Objective
-from dmharness.data.encoding import Encoder
+from dmharness.data.encoders import Encoder
+from dmharness.data.lazy import Inputs, LazyInputs, concatenate
 from dmharness.records import Column
 from dmharness.training.randomness import Randomness
 
@@ -28,7 +29,9 @@ Metrics = dict[str, float | str]
 class Split:
     """Encoded rows."""
 
-    inputs: NDArray[np.float32]  # [n, features] or [n, channels, height, width]
+    inputs: Inputs
+    """[n, features] or [n, channels, height, width]. A large dataset's are encoded on demand: they
+    have a length and a shape, and `np.asarray(inputs[rows])` is an array either way."""
     labels: NDArray[Any]  # [n], int64 or for regression float32; UNLABELLED or NaN if unknown
     groups: NDArray[np.int64]  # [n], indices into Problem.groups
     strata: NDArray[np.int64] | None = None
@@ -40,13 +43,20 @@ class Split:
         real = self.labels.dtype.kind == "f"
         return np.asarray(~np.isnan(self.labels) if real else self.labels != UNLABELLED)
 
+    @property
+    def finite(self) -> bool:
+        # An encoder refuses infinite values and fills in missing ones.
+        return isinstance(self.inputs, LazyInputs) or bool(np.isfinite(self.inputs).all())
+
     @staticmethod
     def joined(splits: Sequence["Split"]) -> "Split":
         """The rows of all, one after another. They must come from one encoder."""
+        strata = [split.strata for split in splits if split.strata is not None]
         return Split(
-            np.concatenate([split.inputs for split in splits]),
+            concatenate([split.inputs for split in splits]),
             np.concatenate([split.labels for split in splits]),
             np.concatenate([split.groups for split in splits]),
+            np.concatenate(strata) if len(strata) == len(splits) else None,
         )
 
 
@@ -131,7 +141,7 @@ class Batch:
 class Predictions:
     """One trained model on one split."""
 
-    inputs: NDArray[np.float32]  # [n, ...]
+    inputs: Inputs  # [n, ...], as in Split
     logits: NDArray[np.float64]  # [n, classes]
     latent: NDArray[np.float32]  # [n, latent]
     labels: NDArray[Any]

@@ -1,6 +1,6 @@
-"""Features as float32 inputs, by an encoding fitted on training rows alone."""
+"""Fitting an encoding of features as float32 inputs, on training rows alone."""
 
-from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -8,70 +8,38 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dmharness.contracts.data import Rows
+from dmharness.data.encoders import (
+    ArrayEncoder,
+    Positions,
+    TableEncoder,
+    blocks,
+    categories,
+    numbers,
+)
+from dmharness.data.encoders import Encoder as Encoder
+from dmharness.data.thresholds import thresholds
 from dmharness.errors import DataError
 
-Encoder = Callable[[Any], NDArray[np.float32]]
-
-RAMPS = 6
-JUMPS = 26
-MIN_ROWS_BESIDE_JUMP = 5
-MIN_BITS_PER_JUMP = 3.0
-"""What a threshold must tell about the labels of all training rows together."""
-
-
-def _numbers(column: "pd.Series[Any]") -> NDArray[np.float64]:
-    values = np.asarray(column.astype(np.float64))
-    if np.isinf(values).any():
-        raise DataError(f"the column '{column.name}' has infinite values")
-    return values
+MOST_FITTED_ROWS = 100_000
+FEWEST_RAMPS, MOST_RAMPS = 2, 6
+MOST_STEPS = 26
+ROWS_PER_STEP = 300
+ROWS_PER_INPUT = 4
+MOST_NUMERIC_INPUTS = 512
+"""Of all columns together, unless that leaves one with less than FEWEST_RAMPS."""
+FEWEST_CATEGORIES, MOST_CATEGORIES = 16, 256
+MOST_CATEGORY_INPUTS = 2048
+"""Likewise, unless that leaves one with less than FEWEST_CATEGORIES."""
 
 
-def _piecewise_linear(
-    training: "pd.Series[Any]", labels: NDArray[np.int64], distinct_values: int
-) -> Encoder:
-    """Ramps between quantiles (Gorishniy et al. 2022) carry a column's trend. Steps at the
-    thresholds of a decision tree carry its jumps, such as single amounts of a capital gain."""
-    from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+@dataclass
+class _Inputs:
+    """What one column becomes. Inputs that it has no use for are there, but always 0."""
 
-    ramps, jumps = (min(count, distinct_values - 1) for count in (RAMPS, JUMPS))
-    known, ranks = np.unique(_numbers(training), return_inverse=True)
-    edges = np.unique(np.quantile(known[ranks], np.linspace(0, 1, ramps + 1)))
-    # The tree sees ranks, because it rounds its input to float32.
-    real = labels.dtype.kind == "f"
-    labels = (labels - labels.mean()) / (labels.std() or 1) if real else labels
-    tree = (DecisionTreeRegressor if real else DecisionTreeClassifier)(
-        criterion="squared_error" if real else "entropy",
-        max_leaf_nodes=max(jumps + 1, 2),
-        min_samples_leaf=MIN_ROWS_BESIDE_JUMP,
-        min_impurity_decrease=MIN_BITS_PER_JUMP / len(ranks),
-        random_state=0,
-    ).fit(ranks[:, None], labels)
-    cuts = np.sort(tree.tree_.threshold[tree.tree_.feature >= 0])
-    thresholds = np.interp(cuts, np.arange(len(known)), known)
-
-    def encode(column: "pd.Series[Any]") -> NDArray[np.float32]:
-        values, rows = np.unique(_numbers(column), return_inverse=True)
-        codes = np.zeros((len(values), ramps + jumps), dtype=np.float32)
-        codes[:, : len(edges) - 1] = ((values[:, None] - edges[:-1]) / np.diff(edges)).clip(0, 1)
-        codes[:, ramps : ramps + len(thresholds)] = values[:, None] > thresholds
-        return codes[rows]
-
-    return encode
-
-
-def _imputed(
-    training: "pd.Series[Any]", labels: NDArray[np.int64], distinct_values: int
-) -> Encoder:
-    median = float(training.median()) if training.notna().any() else 0.0
-    encode = _piecewise_linear(training.astype(np.float64).fillna(median), labels, distinct_values)
-    return lambda column: np.c_[encode(column.astype(np.float64).fillna(median)), column.isna()]
-
-
-def _one_hot(training: "pd.Series[Any]", distinct_values: int) -> Encoder:
-    """A category that training never saw is all zeros."""
-    categories = pd.Index(sorted(training.unique(), key=str))
-    units = np.eye(distinct_values + 1, distinct_values, dtype=np.float32)
-    return lambda column: units[categories.get_indexer(pd.Index(column))]
+    fill: float
+    ramps: list[tuple[float, float]] = field(default_factory=list)  # start, span
+    indicators: list[tuple[float, float]] = field(default_factory=list)  # above, up to
+    categories: tuple[str, ...] | None = None
 
 
 def fit_encoder(rows: Rows, training: NDArray[np.bool_]) -> Encoder:
@@ -80,23 +48,129 @@ def fit_encoder(rows: Rows, training: NDArray[np.bool_]) -> Encoder:
     Rows outside `training` only size the encoding, by adding inputs that are always 0: the seeds
     of a stack split the rows differently, yet must agree on the width.
     """
-    features = rows.features
-    if not isinstance(features, pd.DataFrame):
-        fitted = features[training]
-        mean, deviation = float(fitted.mean()), float(fitted.std()) or 1.0
-        return lambda array: np.asarray((array - mean) / deviation, dtype=np.float32)
+    sample = np.flatnonzero(training)
+    if not len(sample):
+        raise DataError("there are no training rows")
+    if len(sample) > MOST_FITTED_ROWS:
+        sample = np.sort(np.random.default_rng(0).choice(sample, MOST_FITTED_ROWS, replace=False))
+    if isinstance(rows.features, pd.DataFrame):
+        return _fit_table(rows.features, rows.labels, sample)
+    return _fit_array(rows.features, sample)
 
-    columns = {}
-    for name, column in features.items():
-        distinct = column.nunique(dropna=False)
+
+def _fit_array(features: NDArray[Any], sample: Positions) -> ArrayEncoder:
+    parts = [sample[block] for block in blocks(len(sample), features[0].size)]
+    counts, sums = np.zeros((2, *features.shape[1:]))
+    for part in parts:
+        values = features[part]
+        known = np.isfinite(values)
+        counts += known.sum(0)
+        sums += values.sum(0, dtype=np.float64, where=known)
+    count = max(counts.sum(), 1)
+    mean = sums.sum() / count
+    offsets = (features[part] - mean for part in parts)
+    variance = sum(np.square(each).sum(where=np.isfinite(each)) for each in offsets) / count
+    fitted = {
+        "fill": np.where(counts, sums / np.maximum(counts, 1), mean),
+        "mean": [mean],
+        "deviation": [np.sqrt(variance) or 1.0],
+    }
+    dtype = np.result_type(features.dtype, np.float32)
+    return ArrayEncoder({name: np.asarray(value, dtype) for name, value in fitted.items()})
+
+
+def _fit_table(frame: pd.DataFrame, labels: NDArray[Any], sample: Positions) -> TableEncoder:
+    if frame.columns.empty:
+        raise DataError("no column is left to predict from")
+    numeric = sum(dtype.kind in "iuf" for dtype in frame.dtypes)
+    # A narrow encoding suits few rows, and keeps many columns affordable.
+    affordable = len(frame) // ROWS_PER_INPUT
+    share = min(affordable, MOST_NUMERIC_INPUTS) // max(numeric, 1)
+    ramps = min(max(share, FEWEST_RAMPS), MOST_RAMPS)
+    steps = min(max(share - ramps, 0), len(frame) // ROWS_PER_STEP, MOST_STEPS)
+    share = min(affordable, MOST_CATEGORY_INPUTS) // max(frame.shape[1] - numeric, 1)
+    kept = min(max(share, FEWEST_CATEGORIES), MOST_CATEGORIES)
+
+    columns, ramp_rows, indicator_rows, fill = {}, [], [], []
+    for source, (name, column) in enumerate(frame.items()):
         if column.dtype.kind in "iuf":
-            numeric = _imputed if column.hasnans else _piecewise_linear
-            columns[name] = numeric(column[training], rows.labels[training], distinct)
+            inputs = _numeric(numbers(column), labels, sample, ramps, steps)
         else:
-            columns[name] = _one_hot(column[training], distinct)
+            inputs = _categorical(column, sample, kept)
+        columns[str(name)] = inputs.categories
+        fill.append(inputs.fill)
+        ramp_rows += [(source, *ramp) for ramp in inputs.ramps]
+        indicator_rows += [(source, *indicator) for indicator in inputs.indicators]
+        if column.hasnans:
+            seen = column.iloc[sample].hasnans
+            indicator_rows.append((frame.shape[1] + source, 0 if seen else np.inf, np.inf))
+    if len(columns) < frame.shape[1]:
+        raise DataError("two columns have the same name")
+    if not ramp_rows and not indicator_rows:
+        raise DataError("every column is constant, so there is nothing to predict from")
 
-    def uncentred(frame: pd.DataFrame) -> NDArray[np.float32]:
-        return np.hstack([encode(frame[name]) for name, encode in columns.items()])
+    ramp, indicator = (np.reshape(rows, (-1, 3, 1)) for rows in (ramp_rows, indicator_rows))
+    arrays = {
+        "fill": np.array(fill, dtype=np.float64)[:, None],
+        "ramp_source": ramp[:, 0, 0].astype(np.int64),
+        "start": ramp[:, 1].astype(np.float64),
+        "span": ramp[:, 2].astype(np.float64),
+        "indicator_source": indicator[:, 0, 0].astype(np.int64),
+        "above": indicator[:, 1].astype(np.float64),
+        "up_to": indicator[:, 2].astype(np.float64),
+        "centre": np.zeros((len(ramp) + len(indicator), 1), dtype=np.float32),
+    }
+    uncentred = TableEncoder(arrays, columns)
+    read, parts = uncentred.reader(frame), blocks(len(sample), *uncentred.shape)
+    sums = np.sum([uncentred.expand(read(sample[part])).sum(0) for part in parts], 0, np.float64)
+    centre = (sums / len(sample)).astype(np.float32)
+    return replace(uncentred, arrays=arrays | {"centre": centre[:, None]})
 
-    centre = uncentred(features[training]).mean(0, dtype=np.float64).astype(np.float32)
-    return lambda frame: uncentred(frame) - centre
+
+def _numeric(
+    values: NDArray[Any], labels: NDArray[Any], sample: Positions, ramps: int, steps: int
+) -> _Inputs:
+    """Ramps between quantiles (Gorishniy et al. 2022) carry a column's trend. Steps carry its
+    jumps, such as single amounts of a capital gain."""
+    gaps = _distinct(values, up_to=max(ramps, steps) + 1) - 1
+    # With two values, a step would repeat the ramp.
+    ramps, steps = min(ramps, max(gaps, 0)), min(steps, gaps if gaps > 1 else 0)
+    sample = sample[~np.isnan(values[sample])]
+    known = values[sample].astype(np.float64)
+    ordered = np.sort(known) if len(known) else np.zeros(1)
+    edges = np.unique(ordered[np.linspace(0, len(ordered) - 1, ramps + 1).round().astype(int)])
+    cuts = thresholds(known, labels[sample], steps)
+    return _Inputs(
+        fill=ordered[len(ordered) // 2],
+        ramps=_padded([*zip(edges[:-1], np.diff(edges), strict=True)], ramps, (0, np.inf)),
+        indicators=_padded([(cut, np.inf) for cut in cuts], steps, (np.inf, np.inf)),
+    )
+
+
+def _distinct(values: NDArray[Any], up_to: int) -> int:
+    # The first rows usually settle it.
+    for part in (values[:2048], values):
+        if (count := int(np.count_nonzero(~np.isnan(pd.unique(part))))) >= up_to:
+            return up_to
+    return count
+
+
+def _categorical(column: "pd.Series[Any]", sample: Positions, most: int) -> _Inputs:
+    """An indicator for each of the commonest. Rare and unseen categories are pooled as none."""
+    codes, names = categories(column)
+    whole, fitted = (
+        np.bincount(part.astype(np.intp) + 1, minlength=len(names) + 1)[1:]
+        for part in (codes, codes[sample])
+    )
+    width = min(np.count_nonzero(whole), most)
+    seen = np.flatnonzero(fitted)
+    commonest = sorted(zip(-fitted[seen], names[seen].tolist(), strict=True))[:width]
+    kept = tuple(sorted({name for _, name in commonest}))
+    indicators = _padded([(code - 1, code) for code in range(len(kept))], width, (np.inf, np.inf))
+    return _Inputs(fill=-1, indicators=indicators, categories=kept)
+
+
+def _padded(
+    used: list[tuple[float, float]], count: int, unused: tuple[float, float]
+) -> list[tuple[float, float]]:
+    return used + [unused] * (count - len(used))

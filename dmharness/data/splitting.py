@@ -1,5 +1,6 @@
 """Training, validation and test rows for one seed."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from dmharness.contracts.data import Domain
 from dmharness.contracts.task import Split
 from dmharness.data.encoding import Encoder, fit_encoder
+from dmharness.data.lazy import MOST_DENSE_BYTES, Inputs, LazyInputs, Part
 from dmharness.training.randomness import seed_sequence
 
 Integers = NDArray[np.int64]
@@ -44,8 +46,18 @@ def encoded_splits(
     if isinstance(groups, int):
         groups = np.full(len(train.labels), groups), np.full(len(test.labels), groups)
     encoder = encoder or fit_encoder(train, ~held_out)
-    fitted, validation = (
-        Split(encoder(train.features[rows]), train.labels[rows], groups[0][rows])
-        for rows in (~held_out, held_out)
+    size = 4 * (len(train.labels) + len(test.labels)) * math.prod(encoder.shape)
+
+    def inputs(part: Part, rows: Integers) -> Inputs:
+        lazy = LazyInputs((part,), rows, encoder.shape)
+        return lazy if size > MOST_DENSE_BYTES else np.asarray(lazy)
+
+    known, unseen = (
+        Part(encoder.reader(r.features), len(r.labels), encoder) for r in (train, test)
     )
-    return (fitted, validation, Split(encoder(test.features), test.labels, groups[1])), encoder
+    fitted, validation = (
+        Split(inputs(known, rows), train.labels[rows], groups[0][rows])
+        for rows in (np.flatnonzero(~held_out), np.flatnonzero(held_out))
+    )
+    tested = Split(inputs(unseen, np.arange(unseen.count)), test.labels, groups[1])
+    return (fitted, validation, tested), encoder

@@ -1,53 +1,59 @@
 """Repeatable predictions of a stack of trained models."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import ndtri
 
 from dmharness.contracts.task import Predictions, Split
+from dmharness.evaluation.noise import salted_noise
 from dmharness.training.model import Model
 from dmharness.training.randomness import seed_sequence
 
 ROWS_PER_BLOCK = 512
+VALUES_PER_BLOCK = 1 << 21
+"""Of one replica's inputs. Large images come in fewer rows."""
 
 
-def _scramble(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser: every bit of a key changes about half the bits of the result."""
-    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(multiplier)
-    return keys ^ (keys >> np.uint64(31))
+def noise_salts(seed: int, input_shape: Sequence[int], width: int) -> NDArray[np.uint64]:
+    salts = seed_sequence(seed, "row noise").generate_state(
+        math.prod(input_shape) + width, np.uint64
+    )
+    return np.asarray(salts, dtype=np.uint64)
 
 
 def row_noise(inputs: NDArray[np.float32], seed: int, width: int) -> NDArray[np.float32]:
     """Standard normal noise [n, width] that depends on the seed and a row's features alone."""
-    # Adding zero turns -0.0 into 0.0, whose bits differ.
-    bits = (inputs.reshape(len(inputs), -1) + np.float32(0)).view(np.uint32).astype(np.uint64)
-    salts = seed_sequence(seed, "row noise").generate_state(bits.shape[1] + width, np.uint64)
-    keys = (bits * (salts[width:] | np.uint64(1))).sum(1)
-    draws = _scramble(_scramble(keys)[:, None] + salts[:width]) >> np.uint64(40)
-    return np.asarray(ndtri((draws + 0.5) / 2**24), dtype=np.float32)
+    return salted_noise(inputs, noise_salts(seed, inputs.shape[1:], width))
 
 
 @torch.no_grad()
 def predict(model: Model, splits: dict[int, Split], seeds: Sequence[int]) -> list[Predictions]:
     """Each replica's predictions on its own seed's split."""
-    device = model.head.weight.device
+    device, outputs = model.head.weight.device, model.head.weight.shape[2]
+    count, *shape = splits[seeds[0]].inputs.shape
+    salts = {seed: noise_salts(seed, shape, model.latent_width) for seed in splits}
 
     def stacked(blocks: dict[int, NDArray[np.float32]]) -> torch.Tensor:
-        return torch.from_numpy(np.stack([blocks[seed] for seed in seeds])).to(device)
+        # The trials of a stack share one seed, whose rows cross to the device once.
+        sent = {seed: torch.from_numpy(block).to(device) for seed, block in blocks.items()}
+        return torch.stack([sent[seed] for seed in seeds])
 
-    outputs = []
-    for start in range(0, len(splits[seeds[0]].labels), ROWS_PER_BLOCK):
-        inputs = {seed: s.inputs[start : start + ROWS_PER_BLOCK] for seed, s in splits.items()}
+    latents = np.empty((len(seeds), count, model.latent_width), dtype=np.float32)
+    logits = np.empty((len(seeds), count, outputs), dtype=np.float64)
+    most = ROWS_PER_BLOCK if device.type == "cpu" else 8 * ROWS_PER_BLOCK
+    size = max(1, min(most, VALUES_PER_BLOCK // math.prod(shape)))
+    for start in range(0, count, size):
+        block = slice(start, start + size)
+        inputs = {seed: np.asarray(split.inputs[block]) for seed, split in splits.items()}
         noise = None
         if model.sampled:
-            noise = stacked({s: row_noise(x, s, model.latent_width) for s, x in inputs.items()})
-        outputs.append(model(stacked(inputs), noise))
-    latents = torch.cat([output.latent for output in outputs], 1).cpu().numpy()
-    logits = torch.cat([output.logits for output in outputs], 1).cpu().double().numpy()
+            noise = stacked({seed: salted_noise(x, salts[seed]) for seed, x in inputs.items()})
+        output = model(stacked(inputs), noise)
+        latents[:, block] = output.latent.cpu().numpy()
+        logits[:, block] = output.logits.cpu().numpy()
     return [
         Predictions(split.inputs, logits[replica], latents[replica], split.labels, split.groups)
         for replica, split in enumerate(splits[seed] for seed in seeds)

@@ -60,7 +60,7 @@ def checked_problem(table: Table, data: Data, say: Callable[[str], None]) -> Pro
         )
         for name in ("train", "validation", "test"):
             split = getattr(problem, name)
-            if not np.isfinite(split.inputs).all():
+            if not split.finite:
                 raise DataError(f"the {name} features hold NaN or infinite values")
             counts = np.bincount(split.groups, minlength=len(problem.groups))
             if counts.min() < MIN_ROWS_PER_GROUP:

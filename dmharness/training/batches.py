@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dmharness.contracts.task import Split
+from dmharness.training.inputs import gatherer
 from dmharness.training.randomness import seed_sequence
 
 
@@ -50,10 +51,11 @@ class Batches:
         weights = np.repeat(labelled[groups] / labelled.sum() / sizes, sizes)
         self.row_weights = torch.tensor(weights, dtype=torch.float32, device=device)
 
-        self._inputs = torch.cat(
-            [torch.from_numpy(s.inputs).to(device, dtype) for s in splits.values()]
+        self._inputs = gatherer(
+            {s: each.inputs for s, each in splits.items()}, seeds, device, dtype
         )
-        self._labels = torch.cat([torch.from_numpy(s.labels).to(device) for s in splits.values()])
+        labels = torch.from_numpy(np.concatenate([split.labels for split in splits.values()]))
+        self._labels = (labels.float() if labels.is_floating_point() else labels).to(device)
         self._streams = {
             seed: [
                 _epochs(
@@ -76,5 +78,4 @@ class Batches:
 
     def gather(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Inputs [R, n, ...] and labels [R, n]."""
-        inputs = self._inputs.index_select(0, rows.flatten())
-        return inputs.unflatten(0, rows.shape), self._labels.take(rows)
+        return self._inputs(rows), self._labels.take(rows)

@@ -1,0 +1,160 @@
+"""Fitted encodings. They are plain data, so that a saved model can hold one without pickle."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from types import ModuleType
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dmharness.errors import DataError
+
+Features = pd.DataFrame | NDArray[Any]
+Positions = NDArray[np.int64]
+Reader = Callable[[Positions], NDArray[Any]]
+"""Gives the rows at these positions in the compact form [n, ...] that `Encoder.expand` takes."""
+
+VALUES_PER_BLOCK = 1 << 17
+"""Few enough to stay in a CPU's cache."""
+
+
+def blocks(count: int, width: int) -> list[slice]:
+    """Runs of rows that are worked on together."""
+    size = max(1, VALUES_PER_BLOCK // max(width, 1), 128 if width < 1 << 14 else 0)
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+@dataclass(frozen=True, eq=False)
+class Encoder(ABC):
+    """Turns features into a model's float32 inputs. Each row is encoded by itself."""
+
+    arrays: Mapping[str, Any]
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """Of the inputs of one row."""
+
+    @abstractmethod
+    def reader(self, features: Features) -> Reader:
+        """Checks the features, and reads them in place. Raises DataError on an infinite value."""
+
+    @abstractmethod
+    def expand(self, values: Any, library: ModuleType = np) -> Any:
+        """Inputs [n, *shape] from a reader's values. `library` is numpy or torch."""
+
+    def __call__(self, features: Features) -> NDArray[np.float32]:
+        return self.encode(self.reader(features), np.arange(len(features)))
+
+    def encode(self, read: Reader, rows: Positions) -> NDArray[np.float32]:
+        inputs = np.empty((len(rows), *self.shape), dtype=np.float32)
+        for block in blocks(len(rows), int(np.prod(self.shape))):
+            inputs[block] = self.expand(read(rows[block]))
+        return inputs
+
+    def converted(self, convert: Callable[[NDArray[Any]], Any]) -> Self:
+        """With its arrays in another library or on another device, for `expand`."""
+        return replace(self, arrays={name: convert(array) for name, array in self.arrays.items()})
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayEncoder(Encoder):
+    """Images and embeddings, standardised as a whole. `fill` stands in for a missing value."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.arrays["fill"].shape)
+
+    def reader(self, features: Features) -> Reader:
+        array = np.asarray(features)
+        if array.shape[1:] != self.shape:
+            raise DataError(f"rows have the shape {array.shape[1:]}, where {self.shape} is needed")
+        if any(np.isinf(array[block]).any() for block in blocks(len(array), array[:1].size)):
+            raise DataError("the features hold infinite values")
+        return array.__getitem__
+
+    def expand(self, values: Any, library: ModuleType = np) -> Any:
+        known = library.where(library.isnan(values), self.arrays["fill"], values)
+        inputs = (known - self.arrays["mean"]) / self.arrays["deviation"]
+        return library.asarray(inputs, dtype=library.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class TableEncoder(Encoder):
+    """Ramps and then indicators, less their `centre`. Each array has a row for each of them.
+
+    The sources of a row are its C columns, a category being its position in the column's list, and
+    then C flags that say whether each was missing and so took the value of `fill`. A ramp rises
+    from 0 at `start` to 1 at `start + span`. An indicator is 1 if `above < source <= up_to`.
+    """
+
+    columns: Mapping[str, tuple[str, ...] | None]
+    """The categories that have an input, or None for a numeric column."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.arrays["centre"]),)
+
+    @cached_property
+    def _indexes(self) -> "dict[str, pd.Index[str]]":
+        return {name: pd.Index(kept) for name, kept in self.columns.items() if kept is not None}
+
+    def reader(self, features: Features) -> Reader:
+        if not isinstance(features, pd.DataFrame):
+            raise DataError("the features are an array, where a table is needed")
+        given = {str(name): column for name, column in features.items()}
+        if absent := [name for name in self.columns if name not in given]:
+            raise DataError(f"there is no column '{absent[0]}'")
+        stored: list[tuple[NDArray[Any], NDArray[np.float64] | None]] = []
+        for name, kept in self.columns.items():
+            if kept is None:
+                stored.append((numbers(given[name]), None))
+            else:
+                codes, names = categories(given[name])
+                stored.append((codes, np.r_[self._indexes[name].get_indexer(names), np.nan]))
+
+        def read(rows: Positions) -> NDArray[np.float64]:
+            values = np.empty((len(stored), len(rows)))
+            for line, (column, meanings) in zip(values, stored, strict=True):
+                line[:] = column[rows] if meanings is None else meanings.take(column[rows])
+            return values.T
+
+        return read
+
+    def expand(self, values: Any, library: ModuleType = np) -> Any:
+        # With rows along the last axis, every operation runs over long stretches of memory.
+        fitted, missing = self.arrays, library.isnan(values.T)
+        sources = library.concatenate([library.where(missing, fitted["fill"], values.T), missing])
+        ramps = sources[fitted["ramp_source"]]
+        ramps -= fitted["start"]
+        ramps /= fitted["span"]
+        compared = sources[fitted["indicator_source"]]
+        indicators = (compared > fitted["above"]) & (compared <= fitted["up_to"])
+        ramps = library.asarray(ramps.clip(0, 1), dtype=library.float32)
+        inputs = library.concatenate([ramps, indicators])
+        inputs -= fitted["centre"]
+        return inputs.T
+
+
+def numbers(column: "pd.Series[Any]") -> NDArray[Any]:
+    """A numeric column's values, NaN where missing. They are not copied if numpy holds them."""
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf":
+        values = column.to_numpy()
+    else:
+        try:
+            values = column.to_numpy(np.float64, na_value=np.nan)
+        except (TypeError, ValueError):
+            raise DataError(f"the column '{column.name}' should hold numbers") from None
+    if np.isinf(values).any():
+        raise DataError(f"the column '{column.name}' has infinite values")
+    return values
+
+
+def categories(column: "pd.Series[Any]") -> "tuple[NDArray[np.signedinteger], pd.Index[str]]":
+    """Each row's code, -1 where missing, and the name of each code."""
+    coded = column.array if isinstance(column.array, pd.Categorical) else pd.Categorical(column)
+    return coded.codes, coded.categories.astype(str)
