@@ -79,4 +79,8 @@ class TaskReport:
 
 def proportion_error(row: Row, column: str, test_rows: int) -> float:
     share = row.mean(column).value
-    return math.sqrt(share * (1 - share) / test_rows) if test_rows and 0 <= share <= 1 else math.nan
+    if not test_rows or not 0 <= share <= 1:
+        return math.nan
+    # A perfect score on few rows is no certainty: count at least Agresti and Coull's two misses.
+    rarer = max(min(share, 1 - share), 2 / (test_rows + 4))
+    return math.sqrt(rarer * (1 - rarer) / test_rows)

@@ -73,6 +73,7 @@ class Panel:
     """If given, the x axis is linear up to this size and logarithmic beyond."""
     y_names: Sequence[str] = ()
     """If given, y counts these names from the top."""
+    x_limits: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,11 @@ def one_line(text: str) -> str:
 
 def plain(text: Text) -> str:
     return one_line("".join(span if isinstance(span, str) else span.text for span in spans(text)))
+
+
+def code_point(character: str) -> str:
+    """What stands for a character that a font lacks."""
+    return f"[U+{ord(character):04X}]"
 
 
 def file_stem(name: str) -> str:

@@ -3,9 +3,11 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from dmharness.errors import PluginError
 from dmharness.reporting import document as doc
@@ -13,6 +15,8 @@ from dmharness.reporting import latex, markdown
 
 ENDINGS = {"png": b"IEND\xaeB`\x82", "pdf": b"%%EOF\n"}
 """The image formats, and how a file that was not cut short ends."""
+DESIGN = 2
+"""Raised when the same data comes to be drawn differently, so that older figures are stale."""
 PATTERNS = ("*.md", "tables/*.tex", *(f"figures/*.{kind}" for kind in ENDINGS))
 
 
@@ -39,9 +43,9 @@ class ImageFile:
     kind: str
     figure: doc.Figure
 
-    @property
+    @cached_property
     def stamp(self) -> str:
-        panels = json.dumps(asdict(self.figure)["panels"], default=float)
+        panels = json.dumps([DESIGN, self.figure.panels], default=_plain_data)
         # Rounding errors are not the same on every machine either.
         rounded = json.loads(panels, parse_float=lambda text: f"{float(text):z.9f}")
         digest = hashlib.sha256(json.dumps(rounded).encode()).hexdigest()[:32]
@@ -49,6 +53,10 @@ class ImageFile:
 
     def matches(self, content: bytes) -> bool:
         return self.stamp.encode() in content and content.endswith(ENDINGS[self.kind])
+
+
+def _plain_data(value: Any) -> Any:
+    return vars(value) if isinstance(value, doc.Panel | doc.Series) else float(value)
 
 
 File = TextFile | ImageFile
@@ -62,7 +70,8 @@ def expected(front: doc.Page, others: Sequence[doc.Page]) -> list[File]:
         text = TextFile(path, f"<!-- {signature(path)} -->\n\n{body}\n")
         for file in (text, *_attachments(page.blocks)):
             # Two pages may show the same table or figure. NaN rules out comparing with ==.
-            if repr(files.setdefault(file.path.lower(), file)) != repr(file):
+            first = files.setdefault(file.path.lower(), file)
+            if first is not file and repr(first) != repr(file):
                 raise PluginError(f"Two report sections both write {file.path}. Rename one.")
     return list(files.values())
 

@@ -24,6 +24,7 @@ SYMBOLS = {
     "↓": r"$\downarrow$",
     "²": r"$^2$",
     "†": r"\dag{}",
+    "‡": r"\ddag{}",
     "ß": r"\ss{}",
     "ø": r"\o{}",
 }
@@ -80,4 +81,4 @@ def _character(character: str) -> str:
     if letter.isascii() and letter.isalpha() and accent in ACCENTS:
         return f"\\{ACCENTS[accent]}{{{letter}}}"
     # pdflatex stops at a character that its fonts lack.
-    return f"{{[U+{ord(character):04X}]}}"
+    return f"{{{doc.code_point(character)}}}"

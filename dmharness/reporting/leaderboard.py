@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dmharness.errors import UserError
-from dmharness.reporting import excerpts, files, results, sections
+from dmharness.reporting import excerpts, files, front_page, results, sections
 from dmharness.reporting.answer import answer
 from dmharness.reporting.contract import TaskReport
 from dmharness.reporting.document import one_line, plain
-from dmharness.reporting.front_page import excerpt, front_page
 from dmharness.reporting.standings import Standings
 
 
@@ -45,7 +44,7 @@ def check(folder: Path) -> list[str]:
 
 
 def recommended(folder: Path) -> dict[str, str]:
-    """By table, the method that the leaderboard recommends. Tables with no result are left out."""
+    """By table, the method to use, or else the nearest miss. Tables with no result are left out."""
     board = _board(results.load(folder)[1], sections.installed())
     return {each.table.record.name: each.recommended.method for each in board if each.recommended}
 
@@ -63,14 +62,14 @@ def _plan(folder: Path) -> _Plan:
     manifest, tables = results.load(folder)
     installed = sections.installed()
     board = _board(tables, installed)
-    others = [page for make in installed.pages if (page := make(board))]
-    front = front_page(manifest, board, others)
+    from_plugins = [page for make in installed.pages if (page := make(board))]
+    front, *others = front_page.pages(manifest, board, from_plugins)
     expected = files.expected(front, others)
     return _Plan(
         board,
         files.stale(folder, expected),
         files.left_over(folder, expected),
-        excerpts.outdated(folder, excerpt(front)),
+        excerpts.outdated(folder, front_page.excerpts(front)),
         installed.warnings,
     )
 

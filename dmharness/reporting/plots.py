@@ -44,6 +44,7 @@ def trial_points(table: TableResults, trials: pd.DataFrame, x: str, y: str) -> l
 def means_figure(table: TableResults, columns: Sequence[Column]) -> Figure | None:
     """Each trained row's mean and interval, a panel for each column."""
     rows = [row for row in table.rows if row.role != "reference" and len(row.runs)]
+    columns = [column for column in columns if not table.lacks(column)]
     if not rows or not columns:
         return None
     methods = [row.method for row in sorted(rows, key=lambda row: not row.competes)]
@@ -64,6 +65,7 @@ def means_figure(table: TableResults, columns: Sequence[Column]) -> Figure | Non
 
 def divergence_figure(table: TableResults, columns: Sequence[Column]) -> Figure | None:
     """Task metrics against the intrinsic measures, over the tuning trials."""
+    columns = [column for column in columns if not table.trials_with(column.name).empty]
     panels = [
         [_divergence_panel(table, measure, column) for measure in DIVERGENCES] for column in columns
     ]

@@ -1,10 +1,11 @@
 """Stored results, read back and checked."""
 
 import csv
+import io
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
 
@@ -33,6 +34,9 @@ class Row:
     reason: str
     runs: pd.DataFrame
     """The runs that finished, indexed by seed, so that arithmetic on two rows is paired."""
+    hyperparameters: Mapping[str, float] = field(default_factory=dict)
+    """The tuned values, by names such as `method.weight`."""
+    _means: dict[str, Mean] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def label(self) -> str:
@@ -47,7 +51,9 @@ class Row:
         return _numbers(self.runs, column, records.RESULTS_FILE)
 
     def mean(self, column: str) -> Mean:
-        return mean(self.values(column))
+        if column not in self._means:
+            self._means[column] = mean(self.values(column))
+        return self._means[column]
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +87,11 @@ class TableResults:
                 return column
         raise _damaged(records.MANIFEST_FILE, f"table {self.record.name} has no column '{name}'")
 
+    def lacks(self, column: Column) -> bool:
+        """Whether rows finished and none has this metric, as with a target that has no labels."""
+        finished = [row for row in self.rows if len(row.runs)]
+        return bool(finished) and not any(row.mean(column.name).count for row in finished)
+
     def trials_with(self, *columns: str, role: Role = "method") -> pd.DataFrame:
         """The finished tuning trials in which all of these columns are defined."""
         trials = self.trials[(self.trials["role"] == role) & (self.trials["status"] == "ok")]
@@ -109,12 +120,14 @@ def load(folder: Path) -> tuple[Manifest, list[TableResults]]:
 
 def _rows(record: TableRecord, runs: pd.DataFrame, seeds: int) -> list[Row]:
     cells = {(cell.method, cell.role): cell for cell in record.cells}
+    stored = dict(iter(runs.set_index("seed").groupby(["method", "role"], sort=False)))
     rows = []
     for method, role in dict.fromkeys([*cells, *zip(runs["method"], runs["role"], strict=True)]):
-        own = runs[(runs["method"] == method) & (runs["role"] == role)]
-        own = own.set_index("seed").sort_index()
-        status, reason = _status(cells.get((method, role)), own, seeds)
-        rows.append(Row(method, role, status, reason, own[own["status"] == "ok"]))
+        own, cell = stored.get((method, role), runs[:0]).sort_index(), cells.get((method, role))
+        status, reason = _status(cell, own, seeds)
+        finished = own if status == "ok" else own[own["status"] == "ok"]
+        tuned = cell.hyperparameters if cell else {}
+        rows.append(Row(method, role, status, reason, finished, tuned))
     return rows
 
 
@@ -145,7 +158,7 @@ def _damaged(path: Path | str, cause: object) -> UserError:
 
 def _read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_bytes().decode("utf-8-sig")
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. `dmharness run` writes it.") from None
     except OSError as error:
@@ -175,7 +188,8 @@ def _read_manifest(path: Path) -> Manifest:
 def _read_csv(path: Path, required: Sequence[str], key: str, manifest: Manifest) -> pd.DataFrame:
     # pandas would pad a line that was cut short, and read a method named `007` or `NA` as a number.
     try:
-        header, *lines = [*filter(None, csv.reader(_read_text(path).splitlines(True)))] or [[]]
+        reader = csv.reader(io.StringIO(_read_text(path), newline=""))
+        header, *lines = [*filter(None, reader)] or [[]]
     except csv.Error as error:
         raise _damaged(path, error) from None
     if absent := [name for name in required if name not in header]:

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from dmharness.records import Column
+from dmharness.reporting import slack, titles
 from dmharness.reporting.document import Strong, Table, Text
 from dmharness.reporting.results import ROLES, Row
 from dmharness.reporting.standings import Standings
-from dmharness.reporting.wording import counted, inline, listed, number, sentence, with_margin
+from dmharness.reporting.wording import inline, listed, number, sentence, with_margin
 
 ARROWS = {"higher": "↑", "lower": "↓"}
 INTRINSIC = {
@@ -25,6 +26,8 @@ def cell(standings: Standings, row: Row, column: str) -> str:
     estimate, seeds = row.mean(column), standings.table.manifest.seeds
     if row.runs.empty:
         return row.status
+    if any(c.name == column and standings.table.lacks(c) for c in standings.table.record.columns):
+        return "unknown"
     if estimate.count == 0:
         return "undefined" if row.competes or column in standings.report.undefined else "n/a"
     partial = f" ({estimate.count} of {seeds} seeds)" if estimate.count < seeds else ""
@@ -38,42 +41,21 @@ def seeds_phrase(standings: Standings) -> str:
     return f"means over {seeds} seeds, ± for the 95% t interval"
 
 
-def overview(board: Sequence[Standings]) -> Table:
-    rows = [row for standings in board for row in standings.table.rows if row.competes]
-    methods = dict.fromkeys(row.method for row in sorted(rows, key=lambda r: r.role != "baseline"))
-    header = [
-        f"{standings.title}: {' / '.join(map(_heading, standings.report.headline()))}"
-        for standings in board
-    ]
-    body = [[method, *(_summary(standings, method) for standings in board)] for method in methods]
-    titles: dict[str, list[str]] = {}
-    for standings in board:
-        for shortfall in _shortfalls(standings):
-            titles.setdefault(shortfall, []).append(standings.title)
-    shortfalls = [f"† In {listed(where)}: {shortfall}." for shortfall, where in titles.items()]
-    reasons = [row.reason for row in rows if row.status == "skipped"]
-    return Table(
-        "overview",
-        f"Test means over {counted(board[0].table.manifest.seeds, 'seed')}, with the rank in "
-        "brackets. Bold marks the choice made on validation.",
-        ["Method", *header],
-        body,
-        [*shortfalls, *(sentence(f"Skipped: {reason}") for reason in dict.fromkeys(reasons))],
-    )
-
-
 def results(standings: Standings) -> Table:
     record, ranks = standings.table.record, standings.ranks
+    has_slack = any(map(slack.size, standings.table.rows))
     body: list[list[Text]] = [
         [
-            f"{ranks[row]}{_dagger(standings, row)}" if row in ranks else _unranked(row),
+            f"{ranks[row]}{dagger(standings, row)}" if row in ranks else _unranked(row),
             Strong(row.label) if row is standings.recommended else row.label,
             *(cell(standings, row, column.name) for column in record.columns),
+            *([slack.cell(row)] if has_slack else []),
             _typical(row, "train_seconds", ".1f"),
         ]
         for row in _ordered(standings)
     ]
-    header = ["Rank", "Method", *map(_heading, record.columns), "Training (s)"]
+    header = ["Rank", "Method", *map(heading, record.columns)]
+    header += ["Slack", "Training (s)"] if has_slack else ["Training (s)"]
     return Table(record.name, _caption(standings), header, body, _notes(standings, body))
 
 
@@ -102,7 +84,7 @@ def intrinsic(standings: Standings) -> Table | None:
     return Table(f"{standings.table.record.name}-intrinsic", caption, header, body, notes)
 
 
-def _heading(column: Column) -> str:
+def heading(column: Column) -> str:
     return f"{column.title} {ARROWS[column.better]}"
 
 
@@ -117,11 +99,11 @@ def _unranked(row: Row) -> str:
     return "unranked" if row.competes else row.role
 
 
-def _dagger(standings: Standings, row: Row) -> str:
+def dagger(standings: Standings, row: Row) -> str:
     return "†" if standings.report.tier(row).shortfall else ""
 
 
-def _shortfalls(standings: Standings) -> list[str]:
+def shortfalls(standings: Standings) -> list[str]:
     shortfalls = (standings.report.tier(row).shortfall for row in standings.ranks)
     return [shortfall for shortfall in dict.fromkeys(shortfalls) if shortfall]
 
@@ -133,15 +115,6 @@ def _typical(row: Row, column: str, style: str) -> str:
     return format(estimate.value, style) if estimate.count else "n/a"
 
 
-def _summary(standings: Standings, method: str) -> Text:
-    row = next((r for r in standings.table.rows if r.competes and r.method == method), None)
-    if row is None or row.status != "ok":
-        return row.status if row else "not in the spec"
-    means = " / ".join(number(row.mean(c.name).value) for c in standings.report.headline())
-    text = f"{means} ({standings.ranks.get(row, 'unranked')}{_dagger(standings, row)})"
-    return Strong(text) if row is standings.recommended else text
-
-
 def _caption(standings: Standings) -> str:
     table = standings.table
     groups = table.record.test_rows
@@ -149,10 +122,11 @@ def _caption(standings: Standings) -> str:
     if groups:
         parts = listed([f"{group} {count:,}" for group, count in groups.items()])
         size = f"{sum(groups.values()):,} test rows" + (f" ({parts})" if len(groups) > 1 else "")
-    return (
-        f"Results for {standings.title}: {seeds_phrase(standings)}; {size}. "
-        f"Ranked {standings.report.ranking_rule()}. "
-        + sentence(f"Selection rule: {table.record.selection_rule}")
+    rule = f"Ranked {standings.report.ranking_rule()}"
+    if table.contestants and not standings.ranks:
+        rule = "Not ranked: the figure that would decide cannot be known"
+    return f"Results for {standings.title}: {seeds_phrase(standings)}; {size}. {rule}. " + sentence(
+        f"Selection rule: {table.record.selection_rule}"
     )
 
 
@@ -167,14 +141,16 @@ def _sampling_error(standings: Standings) -> str:
         return "Sampling error of the test set: not known for these metrics."
     return (
         f"Sampling error of the test set (one standard error, for {row.label}): {listed(errors)}. "
-        "Where seeds share a test set, their intervals leave it out."
+        "The intervals in this table leave it out, and those of the answer include it."
     )
 
 
 def _notes(standings: Standings, body: Sequence[Sequence[Text]]) -> list[str]:
     table, rows = standings.table, _ordered(standings)
-    notes = [_sampling_error(standings), *(f"† {text}" for text in _shortfalls(standings))]
+    notes = [_sampling_error(standings), *(f"† {text}" for text in shortfalls(standings))]
     notes += [f"{row.label}, {row.status}: {row.reason}" for row in rows if row.status != "ok"]
+    notes += [slack.MEANING] if any(map(slack.size, rows)) else []
+    notes += [f"{slack.MARK} {slack.explanation(row)}" for row in rows if slack.missed(row)]
     failed = table.trials.loc[table.trials["status"] == "failed", "method"]
     if counts := [f"{count} of {method}" for method, count in Counter(failed).items()]:
         notes.append(f"Tuning trials that failed, and are in no figure: {listed(counts)}")
@@ -189,9 +165,14 @@ def _notes(standings: Standings, body: Sequence[Sequence[Text]]) -> list[str]:
             )
     for column in table.record.columns:
         meaning = standings.report.undefined.get(column.name)
-        if any(r.values(column.name).isna().any() for r in rows if r.competes or meaning):
+        if table.lacks(column):
+            cause = f"where {meaning}" if meaning else "from these results: no run has a value"
+            notes.append(f"{column.title} cannot be known {cause}")
+        elif any(r.values(column.name).isna().any() for r in rows if r.competes or meaning):
             meaning = meaning or "the task gave no value"
             notes.append(f"{column.title} is undefined where {meaning}. Means leave such seeds out")
     if any("n/a" in line[2:] for line in body):
         notes.append("n/a: the column does not apply to that row")
+    if options := titles.options(table.record):
+        notes.append(f"Options: {'; '.join(options)}")
     return list(dict.fromkeys(map(sentence, notes)))

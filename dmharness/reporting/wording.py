@@ -2,8 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
-from dmharness.reporting.statistics import Estimate, Mean
+from dmharness.reporting.statistics import Estimate
+
+
+class WithMargin(Protocol):
+    @property
+    def value(self) -> float: ...
+
+    def margin(self) -> float: ...
 
 
 def number(value: float, sign: str = "", like: float | None = None) -> str:
@@ -20,9 +28,9 @@ def number(value: float, sign: str = "", like: float | None = None) -> str:
     return f"{value:{sign}z.{decimals}f}"
 
 
-def with_margin(estimate: Mean, sign: str = "") -> str:
+def with_margin(estimate: WithMargin, sign: str = "") -> str:
     """The mean, and half the width of its 95% interval if it has one."""
-    if estimate.count < 2:
+    if math.isnan(estimate.margin()):
         return number(estimate.value, sign)
     size = max(abs(estimate.value), estimate.margin())
     if 1e-7 < estimate.margin() < 5e-5 and size < 1:
@@ -49,6 +57,10 @@ def inline(title: str) -> str:
     """A column's title within a sentence: "Accuracy" loses its capital, and "ECE" does not."""
     first = title.partition(" ")[0]
     return title[0].lower() + title[1:] if len(first) > 1 and first.istitle() else title
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def sentence(text: str) -> str:
