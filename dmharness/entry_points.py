@@ -3,6 +3,7 @@
 pluggy's own loader keeps whichever duplicate it meets first, and stops at the first broken plugin.
 """
 
+import re
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from types import ModuleType
@@ -26,6 +27,11 @@ class BrokenPlugin:
 
     def __str__(self) -> str:
         return f"plugin '{self.name}' from {self.package} is broken: {self.error}"
+
+
+def as_pip_reads(name: str) -> str:
+    """Equal for all spellings of one package's name."""
+    return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def describe_failure(error: BaseException) -> str:

@@ -42,6 +42,12 @@ class Entry(Generic[Kind]):
     plugin: type[Kind]
     package: str
     version: str
+    entry_point: str = ""
+    """The name under which its package declares the plugin."""
+
+    @property
+    def summary(self) -> str:
+        return (self.plugin.__doc__ or "").strip().partition("\n")[0]
 
 
 class Catalogue(Mapping[str, Entry[Kind]]):
@@ -99,7 +105,7 @@ class Registry:
             except Exception as error:
                 registry.broken.append(BrokenPlugin(plugin.name, plugin.package, _cause(error)))
             else:
-                registry._register(classes, plugin.package, plugin.version)
+                registry._register(classes, plugin.package, plugin.version, plugin.name)
         return registry
 
     @property
@@ -121,7 +127,7 @@ class Registry:
                 package, version = Path(item).name, file.digest
                 self.added_files.append(file)
             else:
-                classes = [_checked(item)]
+                classes = [as_plugin(item)]
                 package, version = classes[0].__module__, "unversioned"
             for plugin in classes:
                 self._refuse_taken_name(plugin)
@@ -134,11 +140,13 @@ class Registry:
         kinds = zip(_HOOKS.values(), self.catalogues, strict=True)
         return next(catalogue for kind, catalogue in kinds if issubclass(plugin, kind))
 
-    def _register(self, classes: Iterable[PluginClass], package: str, version: str) -> None:
+    def _register(
+        self, classes: Iterable[PluginClass], package: str, version: str, entry_point: str = ""
+    ) -> None:
         for plugin in classes:
             entries = self._catalogue(plugin).providers.setdefault(plugin.name, [])
             if all(entry.plugin is not plugin for entry in entries):
-                entries.append(Entry(plugin, package, version))
+                entries.append(Entry(plugin, package, version, entry_point))
 
     def _refuse_taken_name(self, plugin: PluginClass) -> None:
         catalogue = self._catalogue(plugin)
@@ -173,7 +181,7 @@ def _contributions(module: ModuleType) -> list[PluginClass]:
             raise PluginError(f"'{name}' lacks the decorator @dmharness.hookimpl.")
 
     classes = [
-        _checked(value)
+        as_plugin(value)
         for value in vars(module).values()
         if isinstance(value, Divergence) or encoder_of(value)
     ]
@@ -181,7 +189,7 @@ def _contributions(module: ModuleType) -> list[PluginClass]:
         for returned in getattr(manager.hook, hook)():
             if not isinstance(returned, Iterable):
                 raise PluginError(f"{hook} must return a list of classes, not {returned!r}.")
-            classes += [_checked(item, (kind,)) for item in returned]
+            classes += [as_plugin(item, (kind,)) for item in returned]
     if not classes:
         raise PluginError(
             "it provides nothing. Put @dmharness.divergence on a function, or return classes "
@@ -190,7 +198,8 @@ def _contributions(module: ModuleType) -> list[PluginClass]:
     return list(dict.fromkeys(classes))
 
 
-def _checked(item: object, kinds: tuple[type, ...] = tuple(_HOOKS.values())) -> PluginClass:
+def as_plugin(item: object, kinds: tuple[type, ...] = tuple(_HOOKS.values())) -> PluginClass:
+    """The class that a class or a decorated function stands for, if it can be registered."""
     plugin: Any = item.method if isinstance(item, Divergence) else encoder_of(item) or item
     if not (isinstance(plugin, type) and issubclass(plugin, kinds)):
         expected = " or ".join(kind.__name__ for kind in kinds)

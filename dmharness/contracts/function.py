@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from dmharness.contracts.method import Cloud, Method, PairwiseMethod, Setup
+from dmharness.errors import PluginError
+from dmharness.training.randomness import seeded_globals
 
 Function = Callable[[Tensor, Tensor], Tensor]
 
@@ -21,15 +23,21 @@ class FunctionMethod(PairwiseMethod):
         self.randomness = setup.randomness
 
     def between(self, first: Cloud, second: Cloud) -> Tensor:
-        pairs = zip(self._unweighted(first), self._unweighted(second), strict=True)
-        return torch.stack([self._call(x, y) for x, y in pairs])
+        xs, ys = self._unweighted(first), self._unweighted(second)
+        # Libraries raise on NaN, which would take the healthy replicas down with that one.
+        healthy = (xs.detach().sum((1, 2)) + ys.detach().sum((1, 2))).isfinite().tolist()
+        seeds = (self.randomness.uniform() * 2**24).long().tolist()
+        return torch.stack(
+            [
+                self._call(x, y, seed) if finite else x.new_tensor(torch.nan)
+                for x, y, seed, finite in zip(xs, ys, seeds, healthy, strict=True)
+            ]
+        )
 
-    def _call(self, x: Tensor, y: Tensor) -> Tensor:
-        # Libraries raise on NaN, which would take the healthy replicas down with this one.
-        if not (x.isfinite().all() and y.isfinite().all()):
-            return x.new_tensor(torch.nan)
+    def _call(self, x: Tensor, y: Tensor, seed: int) -> Tensor:
+        """The global generators follow the replica's own stream, whatever shares its stack."""
         # geomloss, for one, switches gradients back on whatever mode it was called in.
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
+        with seeded_globals([seed], x.device), torch.set_grad_enabled(torch.is_grad_enabled()):
             value = type(self).function(x, y)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value)
@@ -78,4 +86,9 @@ class Divergence:
 
 def divergence(function: Function) -> Divergence:
     """Make a method, for every task, of a differentiable `function([n, d], [m, d]) -> scalar`."""
+    if not hasattr(function, "__name__"):
+        raise PluginError(
+            f"a {type(function).__name__} has no name to give the method. Call it from a function "
+            "of (x, y), and put @dmharness.divergence on that."
+        )
     return Divergence(function)

@@ -1,0 +1,1 @@
+"""The contract checks behind `dmharness check` and `dmharness.testing`."""

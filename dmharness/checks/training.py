@@ -1,0 +1,130 @@
+"""A few steps of the real training loop, and the checks that every trained plugin shares."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from dmharness.checks.suite import CPU, Breach, NotApplicable
+from dmharness.checks.synthetic import TwoClasses
+from dmharness.contracts.data import Data, Dataset
+from dmharness.contracts.encoder import Encoder
+from dmharness.contracts.method import Method
+from dmharness.contracts.options import Search
+from dmharness.contracts.task import Predictions, Problem, Task
+from dmharness.evaluation.prediction import predict
+from dmharness.registry import Registry
+from dmharness.spec.cells import Cell
+from dmharness.spec.resolve import plan
+from dmharness.training.loop import Replica, Trainer
+from dmharness.training.randomness import seeded_globals
+
+SHORT = {"steps": 8, "batch_size": 48, "precision": "float32", "early_stopping": False}
+UNLIKE = ((3, 0.25), (7, 0.5), (3, 0.75))
+"""Seeds, and places in every search range, for replicas that a stack could confuse."""
+
+
+def short_cell(
+    method: type[Method],
+    task: type[Task],
+    *,
+    method_options: Mapping[str, object] | None = None,
+    task_options: Mapping[str, object] | None = None,
+    dataset: type[Dataset] = TwoClasses,
+    encoder: type[Encoder] | None = None,
+) -> Cell:
+    """Through a spec, so that options and defaults are judged as in a run."""
+    registry = Registry()
+    for plugin in (method, task, dataset, *([encoder] if encoder else [])):
+        registry.add(plugin)
+    spec = {
+        "methods": [{"method": method.name, **(method_options or {})}],
+        "tasks": [{"task": task.name, "dataset": dataset.name, **(task_options or {})}],
+        "model": {"encoder": encoder and encoder.name},
+        "train": SHORT,
+    }
+    return plan(spec, registry, say=print).cells[-1]
+
+
+def unlike_replicas(cell: Cell) -> list[Replica]:
+    def within(search: Search, place: float) -> float:
+        if search.log:
+            return float(search.low * (search.high / search.low) ** place)
+        return search.low + (search.high - search.low) * place
+
+    return [
+        Replica(seed, {key: within(search, place) for key, search in cell.search_space.items()})
+        for seed, place in UNLIKE
+    ]
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """A cell with its data."""
+
+    cell: Cell
+    data: Data
+
+    def problem(self, seed: int) -> Problem:
+        table = self.cell.table
+        return table.default_task().prepare(self.data, seed, table.train.values.validation_fraction)
+
+    def trainer(self, replicas: Sequence[Replica], device: torch.device = CPU) -> Trainer:
+        return self._trainer(replicas, self._problems(replicas), device)
+
+    def trained(self, replicas: Sequence[Replica]) -> list[tuple[Predictions, Predictions]]:
+        """Each replica's predictions on validation and test rows."""
+        seeds = [replica.seed for replica in replicas]
+        with seeded_globals(seeds, CPU):
+            problems = self._problems(replicas)
+            trainer = self._trainer(replicas, problems, CPU)
+            diverged = trainer.fit().diverged
+            validation, test = (
+                predict(trainer.model, {s: getattr(p, split) for s, p in problems.items()}, seeds)
+                for split in ("validation", "test")
+            )
+        if diverged.any() or not all(np.isfinite(each.logits).all() for each in test):
+            raise Breach(
+                f"the loss turned NaN or infinite within {SHORT['steps']} steps",
+                "Clamp the argument of each sqrt, log and division away from 0.",
+            )
+        return list(zip(validation, test, strict=True))
+
+    def _problems(self, replicas: Sequence[Replica]) -> dict[int, Problem]:
+        return {seed: self.problem(seed) for seed in {replica.seed for replica in replicas}}
+
+    def _trainer(
+        self, replicas: Sequence[Replica], problems: dict[int, Problem], device: torch.device
+    ) -> Trainer:
+        train = {seed: problem.train for seed, problem in problems.items()}
+        validation = {seed: problem.validation for seed, problem in problems.items()}
+        classes = problems[replicas[0].seed].classes
+        return Trainer(self.cell, replicas, train, validation, classes, device)
+
+    def verify_effect(self) -> None:
+        """At the top of the weight's range, the model must not be that of weight 0."""
+        if self.cell.options.values.delta is not None:
+            raise NotApplicable("a slack finds its own weight")
+        search = self.cell.search_space.get("method.weight")
+        weight = search.high if search else self.cell.options.values.weight
+        without, matched = self.trained([Replica(0, {"method.weight": w}) for w in (0.0, weight)])
+        if _gap(without[1], matched[1]) < 1e-4:
+            raise Breach(f"at weight {weight:g}, the trained model is that of weight 0")
+
+    def verify_repeatable(self) -> None:
+        first, second = (self.trained([Replica(0, {})])[0][1] for _ in range(2))
+        if gap := _gap(first, second):
+            raise Breach(f"two runs of seed 0 gave logits that differ by {gap:.2g}")
+
+    def verify_stacking(self) -> None:
+        replicas = unlike_replicas(self.cell)
+        stacked, (alone,) = self.trained(replicas)[1], self.trained([replicas[1]])
+        # Adam makes a full step of any gradient, so rounding alone can move a few rows.
+        gap = float(np.abs(stacked[1].logits - alone[1].logits).mean())
+        if gap > 2e-4:
+            raise Breach(f"a replica's logits in a stack and alone differ by {gap:.2g} on average")
+
+
+def _gap(first: Predictions, second: Predictions) -> float:
+    return float(np.abs(first.logits - second.logits).max())
