@@ -8,13 +8,24 @@ if TYPE_CHECKING:
     from dmharness import divergences, metrics
     from dmharness.contracts.encoder import encoder
     from dmharness.contracts.function import divergence
+    from dmharness.deployment.model import load
     from dmharness.evaluation.measure import measure
     from dmharness.execution.runner import run
     from dmharness.hookspecs import hookimpl
     from dmharness.spec.models import Spec
 
 __version__ = "0.1.0"
-__all__ = ["Spec", "divergence", "divergences", "encoder", "hookimpl", "measure", "metrics", "run"]
+__all__ = [
+    "Spec",
+    "divergence",
+    "divergences",
+    "encoder",
+    "hookimpl",
+    "load",
+    "measure",
+    "metrics",
+    "run",
+]
 
 # A wheel holds plugins/ and specs/ inside this package; a checkout holds them beside it.
 if not (Path(__file__).parent / "plugins").is_dir():
@@ -26,6 +37,7 @@ _HOMES = {
     "divergence": "contracts.function",
     "encoder": "contracts.encoder",
     "hookimpl": "hookspecs",
+    "load": "deployment.model",
     "measure": "evaluation.measure",
     "run": "execution.runner",
 }

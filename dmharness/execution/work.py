@@ -10,8 +10,10 @@ import torch
 
 from dmharness.contracts.data import Data
 from dmharness.contracts.task import Metrics, Predictions, Problem, Task
+from dmharness.deployment.packing import Packer
 from dmharness.evaluation.measure import measure
 from dmharness.evaluation.prediction import predict
+from dmharness.execution.problems import prepare
 from dmharness.spec.cells import Cell
 from dmharness.training.loop import Replica, Trainer
 from dmharness.training.randomness import seeded_globals
@@ -56,12 +58,12 @@ def run_stack(stack: Stack, data: Data, device: torch.device) -> list[Outcome]:
 
 
 def _train_and_evaluate(stack: Stack, data: Data, device: torch.device) -> list[Outcome]:
-    cell, task = stack.cell, stack.cell.table.default_task()
-    if stack.oracle_data:
-        data = task.oracle_data(data)[stack.oracle_data]
-    seeds = [replica.seed for replica in stack.replicas]
-    fraction = cell.table.train.values.validation_fraction
-    problems = {seed: task.prepare(data, seed, fraction) for seed in dict.fromkeys(seeds)}
+    cell, seeds = stack.cell, [replica.seed for replica in stack.replicas]
+    prepared = {
+        seed: prepare(cell.table, data, stack.oracle_data, seed, device)
+        for seed in dict.fromkeys(seeds)
+    }
+    problems = {seed: each.problem for seed, each in prepared.items()}
     train = {seed: problem.train for seed, problem in problems.items()}
     validation = {seed: problem.validation for seed, problem in problems.items()}
     test = {seed: problem.test for seed, problem in problems.items()}
@@ -75,13 +77,16 @@ def _train_and_evaluate(stack: Stack, data: Data, device: torch.device) -> list[
         predict(trainer.model, validation, seeds), predict(trainer.model, test, seeds), strict=True
     )
     outcomes, slacks = [], trainer.slack_columns()
+    packer = Packer(trainer.model, data, problems, seeds) if stack.keep_models else None
     for index, (seed, splits) in enumerate(zip(seeds, predictions, strict=True)):
         if stopping.diverged[index] or not all(np.isfinite(s.logits).all() for s in splits):
             outcomes.append(Outcome(failure="training diverged: the loss turned NaN or infinite"))
             continue
+        task = prepared[seed].task
         columns = {"steps": int(stopping.steps[index]), **evaluate(task, problems[seed], *splits)}
         references = task.reference_metrics(*splits) if stack.with_references else {}
-        outcomes.append(Outcome(columns | slacks[index], references))
+        model = packer.pack(index, task.temperature(splits[0])) if packer else b""
+        outcomes.append(Outcome(columns | slacks[index], references, model=model))
 
     # Replicas work side by side, so each is charged an equal share.
     timing = {

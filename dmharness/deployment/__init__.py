@@ -1,0 +1,1 @@
+"""Saved models: packing them, writing them out, and predicting with them."""

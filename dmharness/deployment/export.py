@@ -1,0 +1,137 @@
+"""The `models/` folder of a run: for each table, the model that its leaderboard recommends."""
+
+import math
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from dmharness.deployment import stored
+from dmharness.deployment.stored import DESCRIPTION_FILE, TENSORS_FILE, Stored
+from dmharness.errors import UserError
+from dmharness.reporting import results, sections
+from dmharness.reporting.contract import TaskReport
+from dmharness.reporting.results import Row
+from dmharness.reporting.standings import Standings
+
+MODELS_FOLDER = "models"
+Fetch = Callable[[str, int], bytes | None]
+"""A packed model by its cell's name and its seed. None if there is none."""
+
+
+def write_models(folder: Path, fetch: Fetch) -> list[str]:
+    """Make `models/` agree with the results in `folder`. Returns lines for the user."""
+    reports = sections.installed().reports
+    board = [
+        Standings(reports.get(table.record.task, TaskReport)(table))
+        for table in results.load(folder)[1]
+    ]
+    models = folder / MODELS_FOLDER
+    try:
+        # Removal comes first: where case is ignored, an old name can be a new table's too.
+        names = {standings.table.record.name for standings in board}
+        for path in sorted(models.glob("*/")):
+            if path.name not in names:
+                _remove(path)
+        lines = [_update(models / each.table.record.name, each, fetch) for each in board]
+    except OSError as error:
+        raise UserError(f"Cannot save a model as {error.filename}: {error.strerror}.") from None
+    return [line for each in lines for line in each]
+
+
+def _update(path: Path, standings: Standings, fetch: Fetch) -> list[str]:
+    row = standings.recommended
+    if row is None:
+        _remove(path)
+        return []
+    seed = int(row.values("selection_score").fillna(-math.inf).idxmax())
+    provenance = _provenance(standings, row, seed)
+    lines = []
+    if packed := fetch(f"{path.name}/{row.method}", seed):
+        model = Stored.unpack(packed)
+        if not model.description:
+            _remove(path)
+            return [f"No model is saved for {path.name}: its task gives `Problem` no encoder."]
+        lines = _save(path, model, provenance)
+    elif not _holds(path, provenance):
+        _remove(path)
+        return [
+            f"No model is saved for {path.name}: the weights of {row.method} are not stored. "
+            "Run that cell again to get them."
+        ]
+    miss = "" if provenance["requirement_met"] else ", the nearest miss"
+    return [*lines, f"Model ({row.method}, seed {seed}{miss}): {path}"]
+
+
+def _provenance(standings: Standings, row: Row, seed: int) -> dict[str, Any]:
+    manifest, record = standings.table.manifest, standings.table.record
+    cell = next(c for c in record.cells if (c.method, c.role) == (row.method, row.role))
+    reported = row.runs.select_dtypes(float).loc[seed].dropna()
+    dataset = manifest.datasets.get(record.dataset)
+    return {
+        "table": record.name,
+        "task": record.task,
+        "task_options": record.options,
+        "dataset": record.dataset,
+        "data_fingerprint": dataset.fingerprint if dataset else None,
+        "method": row.method,
+        "method_options": cell.options,
+        "hyperparameters": cell.hyperparameters,
+        "seed": seed,
+        "requirement_met": not standings.report.shortfall(row),
+        "metrics": {
+            str(name): value for name, value in reported.items() if not name.endswith("_seconds")
+        },
+        "packages": manifest.packages,
+    }
+
+
+def _holds(path: Path, provenance: dict[str, Any]) -> bool:
+    """Whether the folder has that very model already, from the run that trained it."""
+    try:
+        found = stored.read(path)[1]
+    except UserError:
+        return False
+    keys = ("table", "method", "method_options", "hyperparameters", "seed", "metrics")
+    return all(found.get(key) == provenance[key] for key in (*keys, "requirement_met"))
+
+
+def _is_generated(path: Path) -> bool:
+    """A model names its table, so a copy under another name is the user's."""
+    try:
+        return bool(stored.read_document(path)["provenance"].get("table") == path.name)
+    except UserError:
+        return False
+
+
+def _remove(path: Path) -> None:
+    if _is_generated(path):
+        (path / TENSORS_FILE).unlink(missing_ok=True)
+        (path / DESCRIPTION_FILE).unlink()
+        with suppress(OSError):  # it holds files of the user's
+            path.rmdir()
+
+
+def _save(path: Path, model: Stored, provenance: dict[str, Any]) -> list[str]:
+    path.mkdir(parents=True, exist_ok=True)
+    if not (ignore := path.parent / ".gitignore").exists():
+        ignore.write_text("*\n")
+    # The description goes first, because it marks both files as generated. A reader that comes
+    # between the two replacements is stopped by the checksum.
+    contents = {DESCRIPTION_FILE: model.document(provenance).encode(), TENSORS_FILE: model.tensors}
+    for name, content in contents.items():
+        with (path / f".{name}.partial").open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    foreign = [] if _is_generated(path) else [n for n in contents if (path / n).exists()]
+    lines = []
+    for name in foreign:
+        backups = (path / f"{name}.~{number}~" for number in count(1))
+        backup = (path / name).rename(next(each for each in backups if not each.exists()))
+        lines.append(f"{path / name} was not a generated file, and is kept as {backup.name}.")
+    for name in contents:
+        (path / f".{name}.partial").replace(path / name)
+    return lines
