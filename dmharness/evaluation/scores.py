@@ -1,12 +1,18 @@
 """Metrics that every task reports."""
 
+import math
+
 import numpy as np
+from numpy.typing import NDArray
 
 from dmharness import metrics
-from dmharness.contracts.task import Metrics, Predictions
+from dmharness.contracts.task import Predictions
+
+MOST_LOG_DEVIATION = 30.0
+"""A trial that runs away should score badly, where an overflow would fail its whole stack."""
 
 
-def classification_metrics(predictions: Predictions) -> Metrics:
+def classification_metrics(predictions: Predictions) -> dict[str, float]:
     probs, labels = predictions.probs, predictions.labels
     return {
         "accuracy": metrics.accuracy(probs, labels),
@@ -16,7 +22,28 @@ def classification_metrics(predictions: Predictions) -> Metrics:
     }
 
 
+def gaussians(predictions: Predictions) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The means and the deviations that a regression forecasts, for standardised labels."""
+    means, log_deviations = predictions.logits.T
+    return means, np.exp(log_deviations.clip(-MOST_LOG_DEVIATION, MOST_LOG_DEVIATION))
+
+
+def regression_metrics(predictions: Predictions, unit: float) -> dict[str, float]:
+    """In the label's own units. `unit` is the deviation by which the labels were divided."""
+    (means, deviations), labels = gaussians(predictions), predictions.labels
+    return {
+        "nll": metrics.gaussian_nll(means, deviations, labels) + math.log(unit),
+        "rmse": metrics.rmse(means, labels) * unit,
+        "quantile_error": metrics.quantile_error(means, deviations, labels),
+    }
+
+
 def constant_predictor(labelled: Predictions, like: Predictions) -> Predictions:
-    """Predicts the class frequencies of `labelled` for each row of `like`."""
-    counts = np.bincount(labelled.labels, minlength=like.logits.shape[1]) + 0.5
-    return like.with_logits(np.broadcast_to(np.log(counts), like.logits.shape))
+    """For each row of `like`, the class frequencies of `labelled`, or its mean and deviation."""
+    labels = labelled.labels
+    if labels.dtype.kind == "f":
+        spread = max(float(labels.std()), math.exp(-MOST_LOG_DEVIATION))
+        logits = np.array([float(labels.mean()), math.log(spread)])
+    else:
+        logits = np.log(np.bincount(labels, minlength=like.logits.shape[1]) + 0.5)
+    return like.with_logits(np.broadcast_to(logits, like.logits.shape))

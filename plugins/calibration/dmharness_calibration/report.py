@@ -17,20 +17,49 @@ BINS = 15
 FEWEST_ROWS = 10
 """In a bin, for each seed. The accuracy of fewer is noise that would set the scale of the plot."""
 CURVES = {"reliability": "As trained", "reliability_scaled": "After temperature scaling"}
+CONFIDENCE_CAPTION = (
+    f"Reliability diagrams on the test split. Seeds are pooled in {BINS} bins of top-label "
+    f"confidence, less those with under {FEWEST_ROWS} rows a seed. The lower panels "
+    "magnify the distance from the diagonal: below zero is overconfident."
+)
+QUANTILE_CAPTION = (
+    "The share of test labels under each quantile of their forecast, with seeds pooled. Scaling "
+    "multiplies every deviation by one factor. The lower panels magnify the distance from the "
+    "diagonal: a line that falls from left to right is overconfident."
+)
 
 
 class CalibrationReport(TaskReport):
     task = "calibration"
 
+    @property
+    def regression(self) -> bool:
+        return any(column.name == "rmse" for column in self.table.record.columns)
+
+    @property
+    def errors(self) -> list[Column]:
+        """The calibration error, then those that show the condition."""
+        shown = self.table.record.columns
+        return [column for column in shown if column.name.endswith(("ece", "error"))]
+
     def headline(self) -> list[Column]:
-        scaled = Column(name="ece_scaled", title="ECE after scaling", better="lower")
+        name, title = (
+            (self.errors[-1].name, self.errors[-1].title) if self.errors else ("ece", "ECE")
+        )
+        scaled = Column(name=f"{name}_scaled", title=f"{title} after scaling", better="lower")
         return [self.table.column("nll"), scaled]
 
     def divergence_figure(self) -> Figure | None:
-        columns = [self.table.column("accuracy"), self.table.column("ece")]
-        return plots.divergence_figure(self.table, columns)
+        best_guess = self.table.column("rmse" if self.regression else "accuracy")
+        return plots.divergence_figure(self.table, [best_guess, *self.errors[:1]])
 
     def figures(self) -> list[Figure | None]:
+        conditional = self.errors[1:]
+        means = [plots.means_figure(self.table, conditional)] if conditional else []
+        return [*self._reliability(), *means]
+
+    def _reliability(self) -> list[Figure]:
+        x, y = ("Quantile level", "Coverage") if self.regression else ("Confidence", "Accuracy")
         diagrams, gaps = [], []
         for column, title in CURVES.items():
             curves = [
@@ -42,20 +71,14 @@ class CalibrationReport(TaskReport):
                 return []
             ends = [min(curve.x[0] for curve in curves), 1.0]
             ideal = Series("perfectly calibrated", ends, ends, "guide")
-            diagrams.append(Panel("Confidence", "Accuracy", [*curves, ideal], title))
-            gaps.append(
-                Panel("Confidence", "Accuracy - confidence", [*map(_gap, [*curves, ideal])])
-            )
-        caption = (
-            f"Reliability diagrams on the test split. Seeds are pooled in {BINS} bins of top-label "
-            f"confidence, less those with under {FEWEST_ROWS} rows a seed. The lower panels "
-            "magnify the distance from the diagonal: below zero is overconfident."
-        )
+            diagrams.append(Panel(x, y, [*curves, ideal], title))
+            gaps.append(Panel(x, f"{y} - {x.lower()}", [*map(_gap, [*curves, ideal])]))
+        caption = QUANTILE_CAPTION if self.regression else CONFIDENCE_CAPTION
         return [Figure(f"{self.table.record.name}-reliability", caption, [diagrams, gaps])]
 
 
 def pooled_curve(row: Row, column: str) -> tuple[list[float], list[float]] | None:
-    """The confidence and the accuracy in each bin, over the test rows of all seeds."""
+    """The forecast probability and the frequency in each bin, over the test rows of all seeds."""
     stored = [text for text in row.runs.get(column, []) if isinstance(text, str) and text]
     bins = defaultdict(list)
     try:

@@ -1,86 +1,57 @@
-"""Individual calibration (Marx et al. 2023): match (x, forecast label) with (x, true label)."""
+"""Calibration as matching (Marx et al. 2023): the forecast label should be distributed as the
+true one, given a condition."""
 
-import json
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pydantic import Field
+from numpy.typing import NDArray
 
-from dmharness import hookimpl, metrics
+from dmharness import hookimpl
 from dmharness.contracts.data import Data
-from dmharness.contracts.method import Cloud, Need
-from dmharness.contracts.options import Search
-from dmharness.contracts.task import Batch, Measured, Metrics, Predictions, Problem, Task
+from dmharness.contracts.method import Conditions, Need
+from dmharness.contracts.task import Batch, Measured, Metrics, Predictions, Problem, Split, Task
+from dmharness.data.groups import Groups, form_groups, require_rows
 from dmharness.data.splitting import encoded_splits, validation_mask
-from dmharness.evaluation.scores import classification_metrics, constant_predictor
+from dmharness.errors import DataError
+from dmharness.evaluation.scores import constant_predictor
 from dmharness.records import Column
 from dmharness.training.randomness import Randomness
 
-SIMULATED_TEST_SETS = 50
+from .clouds import forecast_and_truth, with_drawn_labels
+from .forecasts import Probabilities, kind_of
+from .judging import Judge
+from .options import CalibrationOptions
 
-
-def _scaled(validation: Predictions, test: Predictions) -> tuple[Predictions, float]:
-    temperature = metrics.fit_temperature(validation.logits, validation.labels)
-    return test.with_logits(test.logits / temperature), temperature
-
-
-def _forecast_labels(
-    test: Predictions, generator: np.random.Generator
-) -> "np.typing.NDArray[np.int64]":
-    """A label for each row, drawn from its forecast."""
-    return np.asarray((test.logits + generator.gumbel(size=test.logits.shape)).argmax(1))
-
-
-def _curve(test: Predictions) -> str:
-    bins = np.column_stack(metrics.reliability(test.probs, test.labels))
-    return json.dumps(bins[bins[:, 0] > 0].round(5).tolist(), separators=(",", ":"))
-
-
-def _forecast_against_truth(test: Predictions) -> Measured:
-    """Alternate rows carry a forecast label or the true one, so the two samples are independent."""
-    truthful = np.arange(len(test.labels)) % 2
-    labels = np.where(truthful, test.labels, _forecast_labels(test, np.random.default_rng(0)))
-    points = np.hstack([test.probs, np.eye(test.logits.shape[1])[labels]])
-    return Measured(points, truthful, whiten=False)
-
-
-def _calibrated_ece(test: Predictions) -> float:
-    """The mean ECE of these forecasts if they were exactly right: sampling noise alone."""
-    generator, probs = np.random.default_rng(0), test.probs
-    draws = (_forecast_labels(test, generator) for _ in range(SIMULATED_TEST_SETS))
-    return float(np.mean([metrics.ece(probs, labels) for labels in draws]))
+QUARTILES = (0.25, 0.5, 0.75)
 
 
 class Calibration(Task):
-    """Forecast probabilities that are right for each input."""
+    """Forecast probabilities that are right, given the inputs, the forecast or a group."""
 
     name = "calibration"
     replayable = True
-    columns = (
-        Column(name="nll", title="NLL", better="lower"),
-        Column(name="accuracy", title="Accuracy", better="higher"),
-        Column(name="ece", title="ECE", better="lower"),
-        Column(name="nll_scaled", title="NLL, scaled", better="lower"),
-        Column(name="ece_scaled", title="ECE, scaled", better="lower"),
-    )
-    references: ClassVar = {
-        "constant": "Always forecasts the class frequencies.",
-        "perfect-calibration": "The ECE that a perfectly calibrated model with erm's "
-        "confidences would score on this many test rows.",
-    }
+    columns = Judge(Probabilities()).columns()
+    references: ClassVar = Judge(Probabilities()).references()
 
-    class Options(Task.Options):
-        input_scale: Annotated[float, Field(gt=0), Search(0.1, 2.0)] = 0.5
-        """The root mean square norm of the inputs, where two different labels lie 1 apart."""
+    class Options(CalibrationOptions):
+        pass
 
     def __init__(self, options: Sequence[Options], device: torch.device) -> None:
         super().__init__(options, device)
+        self.options = options[0]
         scales = [replica.input_scale for replica in options]
         self.input_scale = torch.tensor(scales, device=device)[:, None, None]
+        # Predictions do not say which seed's scale they are in, but their validation labels do.
+        self._units: dict[bytes, float] = {}
+
+    def columns_for(self, problem: Problem | None) -> tuple[Column, ...]:
+        return self._judge(problem.train.labels).columns() if problem else self.columns
+
+    def references_for(self, problem: Problem | None) -> Mapping[str, str]:
+        return self._judge(problem.train.labels).references() if problem else self.references
 
     def offers(self) -> frozenset[Need]:
         return frozenset({Need.CLASSES})
@@ -89,75 +60,74 @@ class Calibration(Task):
         return "the lowest validation NLL before temperature scaling"
 
     def prepare(self, data: Data, seed: int, validation_fraction: float) -> Problem:
-        held_out = validation_mask(data.source.train.labels, validation_fraction, seed)
-        splits, encoder = encoded_splits(data.source, held_out)
-        return Problem(
-            *splits, classes=len(data.classes), groups=(data.source.name,), encoder=encoder
+        source, options, labels = data.source, self.options, data.source.train.labels
+        if not data.classes and options.condition == "top_label":
+            raise DataError("`condition: top_label` needs classes, and this label is a quantity")
+        levels = labels if data.classes else np.digitize(labels, np.quantile(labels, QUARTILES))
+        groups = Groups.whole(source)
+        if options.group is not None:
+            groups = form_groups(source, options.group, options)
+        held_out = validation_mask(
+            levels * len(groups.names) + groups.train, validation_fraction, seed
         )
+        if options.group is not None:
+            require_rows(groups, held_out)
+        splits, encoder = encoded_splits(source, held_out, groups=(groups.train, groups.test))
+        problem = Problem(*splits, len(data.classes), groups.names, encoder=encoder)
+        if options.group is not None and options.condition != "group":
+            # Groups that are only reported on leave the batches as they are.
+            problem = _with_splits(problem, lambda s: replace(s, strata=np.zeros_like(s.groups)))
+        return problem if data.classes else self._standardised(problem)
 
-    def clouds(self, batch: Batch) -> list[list[Cloud]]:
-        replicas, count, classes = batch.logits.shape
-        inputs = batch.inputs
-        inputs = inputs - inputs.mean(1, keepdim=True)
-        # Without this, kernels would vanish as the number of features grows.
-        norm = torch.linalg.matrix_norm(inputs, keepdim=True) / math.sqrt(count)
-        inputs = inputs * (self.input_scale / norm.clamp(min=1e-12))
-        codes = torch.eye(classes, device=self.device) / math.sqrt(2)
-        rows = torch.arange(count, device=self.device)
+    def clouds(self, batch: Batch) -> Conditions:
+        return [forecast_and_truth(batch, self.options, self.input_scale)]
 
-        # Each row stands once for every label, weighted by its forecast: no label is sampled.
-        grid = (replicas, count, classes, -1)
-        points = torch.cat([inputs[:, :, None].expand(grid), codes.expand(grid)], 3)
-        forecast = Cloud(
-            points.flatten(1, 2),
-            weights=batch.probs.flatten(1) / count,
-            rows=rows[:, None].expand(count, classes).flatten(),
-        )
-        truth = Cloud(torch.cat([inputs, codes[batch.labels]], 2), rows=rows)
-        if Need.CLASSES in batch.needs:
-            probs = batch.probs.detach()
-            repeated = probs[:, :, None].expand(grid).flatten(1, 2)
-            forecast = replace(forecast, probs=repeated, beliefs=repeated)
-            truth = replace(truth, probs=probs, beliefs=probs)
-        return [[forecast, truth]]
-
-    def null_clouds(self, batch: Batch, randomness: Randomness) -> list[list[Cloud]]:
-        below = batch.probs.cumsum(2)[:, :, :-1] <= randomness.uniform(batch.labels.shape[1], 1)
-        return self.clouds(replace(batch, labels=below.sum(2)))
-
-    def temperature(self, validation: Predictions) -> float:
-        return metrics.fit_temperature(validation.logits, validation.labels)
+    def null_clouds(self, batch: Batch, randomness: Randomness) -> Conditions:
+        return self.clouds(with_drawn_labels(batch, randomness))
 
     def score(self, validation: Predictions) -> float:
-        # Not ECE, which a constant forecast wins.
-        return -metrics.nll(validation.probs, validation.labels)
+        # Not the calibration error, which a constant forecast wins.
+        return -kind_of(validation.labels).nll(validation)
+
+    def temperature(self, validation: Predictions) -> float:
+        return kind_of(validation.labels).temperature(validation)
 
     def metrics(self, validation: Predictions, test: Predictions) -> Metrics:
-        scaled, temperature = _scaled(validation, test)
-        return {
-            **classification_metrics(test),
-            **{f"{name}_scaled": value for name, value in classification_metrics(scaled).items()},
-            "temperature": temperature,
-            "validation_nll": -self.score(validation),
-            "reliability": _curve(test),
-            "reliability_scaled": _curve(scaled),
-        }
+        return self._judge(test.labels).metrics(validation, test, self._unit(validation))
 
     def measured(self, validation: Predictions, test: Predictions) -> dict[str, Measured]:
-        return {
-            "": _forecast_against_truth(test),
-            "_scaled": _forecast_against_truth(_scaled(validation, test)[0]),
-        }
+        return self._judge(test.labels).measured(validation, test)
 
     def reference_metrics(self, validation: Predictions, test: Predictions) -> dict[str, Metrics]:
         constant = (constant_predictor(validation, split) for split in (validation, test))
         return {
             "constant": self.metrics(*constant),
-            "perfect-calibration": {
-                "ece": _calibrated_ece(test),
-                "ece_scaled": _calibrated_ece(_scaled(validation, test)[0]),
-            },
+            "perfect-calibration": self._judge(test.labels).errors_by_chance(validation, test),
         }
+
+    def _judge(self, labels: NDArray[Any]) -> Judge:
+        return Judge(kind_of(labels), self.options.condition, self.options.group is not None)
+
+    def _unit(self, validation: Predictions) -> float:
+        labels = validation.labels
+        return self._units[labels.tobytes()] if labels.dtype.kind == "f" else 1.0
+
+    def _standardised(self, problem: Problem) -> Problem:
+        mean, deviation = float(problem.train.labels.mean()), float(problem.train.labels.std())
+        if not deviation > 0:
+            raise DataError(
+                "every training row has the same label, so there is nothing to forecast"
+            )
+        problem = _with_splits(
+            problem, lambda s: replace(s, labels=((s.labels - mean) / deviation).astype(np.float32))
+        )
+        self._units[problem.validation.labels.tobytes()] = deviation
+        return replace(problem, label_scale=(mean, deviation))
+
+
+def _with_splits(problem: Problem, change: Callable[[Split], Split]) -> Problem:
+    train, validation, test = map(change, (problem.train, problem.validation, problem.test))
+    return replace(problem, train=train, validation=validation, test=test)
 
 
 @hookimpl

@@ -31,3 +31,16 @@ def test_no_curves_give_no_figure(tmp_path):
 def test_a_damaged_curve_is_named(tmp_path, curve):
     with pytest.raises(UserError, match="'reliability' of erm"):
         figures(tmp_path, [curve, curve])
+
+
+def test_a_regression_by_group_quotes_and_draws_its_own_columns(tmp_path):
+    names = ["nll", "rmse", "quantile_error", "worst_group_quantile_error", "nll_scaled"]
+    curve = json.dumps([[100, 0.1, 0.2], [100, 0.9, 0.8]])
+    runs = {"erm": dict.fromkeys(names, 0.3) | {"reliability": curve, "reliability_scaled": curve}}
+    testing.store(tmp_path, testing.table("calibration", dict.fromkeys(names, "lower"), runs))
+    report = CalibrationReport(results.load(tmp_path)[1][0])
+    assert [column.name for column in report.headline()] == ["nll", f"{names[3]}_scaled"]
+    reliability, by_group = report.figures()
+    assert reliability.panels[0][0].series[0].y == pytest.approx([0.2, 0.8])
+    assert "quantile" in reliability.caption
+    assert len(by_group.panels[0]) == 1

@@ -1,4 +1,4 @@
-"""Fairness on the leaderboard: accuracy counts only once the DP ratio is met."""
+"""Fairness on the leaderboard: accuracy counts only once the requirement is met."""
 
 import math
 from collections.abc import Mapping
@@ -10,57 +10,85 @@ from dmharness import hookimpl
 from dmharness.reporting import plots
 from dmharness.reporting.contract import TaskReport, Tier
 from dmharness.reporting.document import Figure, Panel, Series
-from dmharness.reporting.results import Row
-from dmharness.reporting.wording import number
+from dmharness.reporting.results import Row, TableResults
+from dmharness.reporting.wording import inline, number
 
-from .selection import meets, score
+from .selection import CONSTANT, Requirement, meets
 
 
 class FairnessReport(TaskReport):
     task = "fairness"
     undefined: ClassVar[Mapping[str, str]] = {
-        "dp_ratio": "no group gets a positive prediction, or a group is absent"
+        "dp_ratio": "no group gets a positive prediction, or a group is absent",
+        "odds_gap": "a group has no row of some class",
+        "opportunity_gap": "a group has no positive row",
     }
 
-    @property
-    def required(self) -> float:
-        return float(self.table.record.options["min_dp_ratio"])
+    def __init__(self, table: TableResults) -> None:
+        super().__init__(table)
+        self.required = Requirement.of(table.record.options)
+        self.metric, self.title = self.required.column.name, inline(self.required.column.title)
+        self.bound = f"{self.required.bound:g}"
 
     def tier(self, row: Row) -> Tier:
-        accuracy, ratio = self.table.column("accuracy"), self.table.column("dp_ratio")
-        if row.values("dp_ratio").isna().any():
-            return Tier(2, accuracy, "DP ratio undefined in at least one seed")
-        if row.mean("dp_ratio").value < self.required:
-            return Tier(1, ratio, f"mean test DP ratio under the required {self.required:g}")
+        accuracy = self.table.column("accuracy")
+        if row.values(self.metric).isna().any():
+            return Tier(2, accuracy, f"{self.title} undefined in at least one seed")
+        if self.required.room(row.mean(self.metric).value) < 0:
+            side = "under the required" if self.required.sign > 0 else "over the allowed"
+            reason = f"mean test {self.title} {side} {self.bound}"
+            return Tier(1, self.table.column(self.metric), reason)
         return Tier(0, accuracy)
 
     def ranking_rule(self) -> str:
-        return f"by test accuracy where the mean DP ratio reaches {self.required:g}, then by ratio"
+        verb, kind = ("reaches", "ratio") if self.required.sign > 0 else ("is within", "gap")
+        return f"by test accuracy where the mean {self.title} {verb} {self.bound}, then by {kind}"
 
     def validation_score(self, row: Row) -> float:
-        # The score jumps at the required ratio, so it is taken of the means and not averaged.
-        return score(
+        # The score jumps at the requirement, so it is taken of the means and not averaged.
+        return self.required.score(
             row.mean("validation_accuracy").value,
-            float(_validation_ratio(row).mean()),
+            float(self._on_validation(row).mean()),
             row.mean("validation_constant_accuracy").value,
-            self.required,
         )
 
     def validation_gain(self, row: Row, baseline: Row) -> "pd.Series[float]":
-        if meets(self.validation_score(baseline)):
+        if self.required.room(float(self._on_validation(baseline).mean())) >= 0:
             return row.values("validation_accuracy") - baseline.values("validation_accuracy")
-        return _validation_ratio(row) - _validation_ratio(baseline)
+        return self.required.sign * (self._on_validation(row) - self._on_validation(baseline))
+
+    def shortfall(self, row: Row) -> str:
+        score, misses = self.validation_score(row), []
+        if meets(score):
+            return ""
+        value = float(self._on_validation(row).mean())
+        if self.required.room(value) < 0:
+            limit = "required" if self.required.sign > 0 else "allowed"
+            misses.append(
+                f"a validation {self.title} of {number(value)} against the {limit} {self.bound}"
+            )
+        if score <= CONSTANT:
+            accuracy, needed = (
+                number(row.mean(f"validation_{name}").value)
+                for name in ("accuracy", "constant_accuracy")
+            )
+            misses.append(
+                f"a validation accuracy of {accuracy} against the {needed} that it takes to beat "
+                "a constant"
+            )
+        return " and ".join(misses)
 
     def caveat(self, row: Row) -> str:
+        demand = f"{self.title} of {'' if self.required.sign > 0 else 'at most '}{self.bound}"
         if not meets(self.validation_score(row)):
             return (
-                f"On validation {row.label} does not meet the requirement: a DP ratio of "
-                f"{self.required:g}, and more accuracy than a constant."
+                f"On validation {row.label} does not meet the requirement: "
+                f"{'an' if demand[0] in 'eo' else 'a'} {demand}, and more accuracy than a constant."
             )
         if self.tier(row).shortfall:
+            value = number(row.mean(f"validation_{self.metric}").value)
             return (
-                f"It meets the required DP ratio of {self.required:g} on validation "
-                f"({number(row.mean('validation_dp_ratio').value)}) but not on the test split."
+                f"It meets the required {demand} on validation ({value}) but not on the test split."
             )
         return ""
 
@@ -68,51 +96,51 @@ class FairnessReport(TaskReport):
         series = []
         for row in self.table.rows:
             series += self._trials(row) if row.competes else []
-            if row.mean("dp_ratio").count:
-                series.append(plots.mean_point(self.table, row, "dp_ratio", "accuracy"))
+            if row.mean(self.metric).count:
+                series.append(plots.mean_point(self.table, row, self.metric, "accuracy"))
         if not series:
             return []
         # The legend shows the first series of each label, which should be the large marker.
         series.sort(key=lambda each: each.kind != "mean")
         heights = [y for each in series for y in each.y if not math.isnan(y)]
         span = [min(heights, default=0), max(heights, default=1)]
-        series.append(Series("required ratio", [self.required] * 2, span, "guide"))
+        guide = "required ratio" if self.required.sign > 0 else "allowed gap"
+        series.append(Series(guide, [self.required.bound] * 2, span, "guide"))
         caption = (
-            "Accuracy against DP ratio on the test split. Large markers are means over seeds with "
-            "95% intervals. Small ones are tuning trials, and a line joins those on a method's "
-            "Pareto front, which is chosen on validation and so may zigzag here."
+            f"Accuracy against {self.title} on the test split. Large markers are means over seeds "
+            "with 95% intervals. Small ones are tuning trials, and a line joins those on a "
+            "method's Pareto front, which is chosen on validation and so may zigzag here."
         )
-        panel = Panel("DP ratio (higher is fairer)", "Accuracy", series)
+        column = self.required.column
+        panel = Panel(f"{column.title} ({column.better} is fairer)", "Accuracy", series)
         return [Figure(f"{self.table.record.name}-pareto", caption, [[panel]])]
 
     def _trials(self, row: Row) -> list[Series]:
-        needed = ("dp_ratio", "accuracy", "validation_dp_ratio", "validation_accuracy")
-        trials = self.table.trials_with(*needed, role=row.role)
+        x, y = self.metric, "accuracy"
+        trials = self.table.trials_with(x, y, f"validation_{x}", f"validation_{y}", role=row.role)
         trials = trials[trials["method"] == row.method]
         if trials.empty:
             return []
-        front = pareto_front(trials).sort_values("dp_ratio", kind="stable")
+        front = pareto_front(trials, self.required).sort_values(x, kind="stable")
         rest, style = trials.drop(front.index), plots.style(self.table, row.method)
         return [
-            Series("", rest["dp_ratio"].tolist(), rest["accuracy"].tolist(), "faint", style),
-            Series(
-                row.label, front["dp_ratio"].tolist(), front["accuracy"].tolist(), "line", style
-            ),
+            Series("", rest[x].tolist(), rest[y].tolist(), "faint", style),
+            Series(row.label, front[x].tolist(), front[y].tolist(), "line", style),
         ]
 
+    def _on_validation(self, row: Row) -> "pd.Series[float]":
+        """An undefined seed counts as the worst, so that collapsing to one class earns nothing."""
+        return row.values(f"validation_{self.metric}").fillna(self.required.worst)
 
-def pareto_front(trials: pd.DataFrame) -> pd.DataFrame:
-    """The trials that no other matches on validation in both accuracy and ratio."""
+
+def pareto_front(trials: pd.DataFrame, required: Requirement) -> pd.DataFrame:
+    """The trials that no other matches on validation in both accuracy and fairness."""
     fairest_first = trials.sort_values(
-        ["validation_dp_ratio", "validation_accuracy"], ascending=False
+        [f"validation_{required.column.name}", "validation_accuracy"],
+        ascending=[required.sign < 0, False],
     )
     accuracy = fairest_first["validation_accuracy"]
     return fairest_first[accuracy > accuracy.cummax().shift(fill_value=-math.inf)]
-
-
-def _validation_ratio(row: Row) -> "pd.Series[float]":
-    """A seed without a ratio counts as 0, so that collapsing to one class earns nothing."""
-    return row.values("validation_dp_ratio").fillna(0)
 
 
 @hookimpl

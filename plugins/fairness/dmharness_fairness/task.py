@@ -1,53 +1,39 @@
-"""Demographic parity: match the groups of a sensitive column, which the model never sees."""
+"""Fair classification: match the groups of a sensitive column, which the model never sees."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 import torch
-from pydantic import Field
 
-from dmharness import hookimpl, metrics
-from dmharness.contracts.data import Data, Domain
-from dmharness.contracts.method import Cloud, Need
+from dmharness import hookimpl
+from dmharness.contracts.data import Data, Domain, Rows
+from dmharness.contracts.method import Cloud, Conditions, Need, Setup
+from dmharness.contracts.objective import Objective
 from dmharness.contracts.task import Batch, Measured, Metrics, Predictions, Problem, Task
+from dmharness.data.groups import form_groups, require_rows
 from dmharness.data.splitting import encoded_splits, validation_mask
-from dmharness.errors import DataError, suggest
+from dmharness.errors import DataError
 from dmharness.evaluation.scores import classification_metrics, constant_predictor
 from dmharness.records import Column
+from dmharness.reporting.wording import inline
 
-from . import parity, selection
-
-
-def _constant_accuracy(predictions: Predictions) -> float:
-    """What the majority class scores, plus two standard errors: nearly constant is no better."""
-    share = float(np.bincount(predictions.labels).max() / len(predictions.labels))
-    return share + 2 * math.sqrt(share * (1 - share) / len(predictions.labels))
-
-
-def _parity_metrics(test: Predictions) -> Metrics:
-    ratio, error = parity.ratio_and_error(test)
-    return {
-        "accuracy": metrics.accuracy(test.probs, test.labels),
-        "dp_ratio": ratio,
-        "dp_ratio_error": error,
-        "dp_gap": metrics.dp_gap(parity.decisions(test), test.groups),
-    }
+from .options import FairnessOptions
+from .representation import Reconstruction
+from .scores import constant_accuracy, fairness_metrics
+from .selection import ACCURACY, DP_RATIO, GAPS, Requirement
+from .strata import Strata
+from .thresholds import with_group_thresholds
 
 
 class Fairness(Task):
-    """Classify accurately, with equal rates of positive predictions across groups."""
+    """Classify accurately, with equal rates of decisions or of errors across groups."""
 
     name = "fairness"
     replayable = True
-    columns = (
-        Column(name="accuracy", title="Accuracy", better="higher"),
-        Column(name="dp_ratio", title="DP ratio", better="higher"),
-        Column(name="dp_gap", title="DP gap", better="lower"),
-    )
+    columns = (ACCURACY, DP_RATIO, GAPS["demographic_parity"])
     references: ClassVar = {
         "constant": "Always predicts the majority class.",
         "group-thresholds": "erm with a threshold for each group, set on validation. "
@@ -59,98 +45,125 @@ class Fairness(Task):
         "train": {"steps": 1200, "batch_size": 512, "ramp": 0.5},
     }
 
-    class Options(Task.Options):
-        sensitive: str | Annotated[tuple[str, ...], Field(min_length=1)] = "sex"
-        """A column, or several whose combinations form the groups."""
-        site: Literal["latent", "logit"] = "latent"
-        min_dp_ratio: Annotated[float, Field(ge=0, le=1)] = 0.8
-        margin: Annotated[float, Field(ge=0)] = 0.5
-        """Standard errors by which a trial's validation ratio must clear `min_dp_ratio`."""
+    class Options(FairnessOptions):
+        pass
 
     def __init__(self, options: Sequence[Options], device: torch.device) -> None:
         super().__init__(options, device)
         self.options = options[0]
+        self.requirement = Requirement.of(dict(self.options))
+
+    def columns_for(self, problem: Problem | None) -> tuple[Column, ...]:
+        parity, odds, opportunity = GAPS.values()
+        is_parity = self.options.criterion == "demographic_parity"
+        related = (DP_RATIO, parity) if is_parity else (odds, opportunity)
+        others = (column for column in related if column != self.requirement.column)
+        return ACCURACY, self.requirement.column, *others
+
+    def references_for(self, problem: Problem | None) -> Mapping[str, str]:
+        if problem is not None and problem.classes > 2:
+            return {"constant": self.references["constant"]}
+        return self.references
 
     def offers(self) -> frozenset[Need]:
-        return frozenset(Need if self.options.site == "latent" else {Need.CLASSES})
+        latent, labels = self.options.site == "latent", self.options.objective == "labels"
+        offered = {Need.POSTERIOR: latent, Need.CLASSES: labels}
+        return frozenset(need for need, available in offered.items() if available)
+
+    def objective(self, setup: Setup) -> Objective:
+        if self.options.objective == "labels":
+            return Objective()
+        return Reconstruction(self._strata(setup.classes), setup)
 
     def selection_rule(self) -> str:
+        required = self.requirement
+        side, allowance = ("at least", "plus") if required.sign > 0 else ("at most", "less")
         return (
-            f"the best validation accuracy among trials whose validation DP ratio is at least "
-            f"{self.options.min_dp_ratio:g} plus {self.options.margin:g} x its standard error; "
+            "the best validation accuracy among trials whose validation "
+            f"{inline(required.column.title)} is {side} {required.bound:g} {allowance} "
+            f"{self.options.margin:g} x its standard error; "
             "if there is none, the fairest that beats the constant predictor"
         )
 
     def prepare(self, data: Data, seed: int, validation_fraction: float) -> Problem:
-        train, test = data.source.train, data.source.test
-        if not (
-            isinstance(train.features, pd.DataFrame) and isinstance(test.features, pd.DataFrame)
-        ):
-            raise DataError("fairness needs a table with a sensitive column, and this is not one")
-        if len(data.classes) != 2:
-            raise DataError(f"fairness needs two classes, and there are {len(data.classes)}")
-        sensitive = self.options.sensitive
-        columns = [sensitive] if isinstance(sensitive, str) else list(dict.fromkeys(sensitive))
-        for column in columns:
-            if column not in train.features:
-                advice = suggest(column, map(str, train.features))
-                raise DataError(f"there is no column '{column}'. {advice}")
+        train, test, classes = data.source.train, data.source.test, len(data.classes)
+        if classes < 2:
+            found = "there is only one" if classes else "this label is a quantity (regression)"
+            raise DataError(f"fairness needs a label with two classes or more, and {found}")
+        groups = form_groups(data.source, self.options.sensitive, self.options)
+        held_out = validation_mask(classes * groups.train + train.labels, validation_fraction, seed)
+        strata = self._strata(classes)
+        require_rows(groups, held_out)
+        # Every stratum is drawn into batches, even one that is not compared.
+        for label in range(classes) if strata.compared_classes else ():
+            within = train.labels == label, test.labels == label
+            require_rows(groups, held_out, within, f" of the class '{data.classes[label]}'")
 
-        grouped = pd.concat([train.features, test.features]).groupby(
-            columns, observed=True, dropna=False
-        )
-        names = [" & ".join(map(str, key)) for key in grouped.size().index.to_frame().to_numpy()]
-        if len(names) < 2:
-            raise DataError(f"every row has the same {' and '.join(columns)}: there is one group")
-        groups = np.array(grouped.ngroup(), dtype=np.int64)
-        train_groups, test_groups = np.split(groups, [len(train.labels)])
         blind = Domain(
-            data.source.name,
-            replace(train, features=train.features.drop(columns=columns)),
-            replace(test, features=test.features.drop(columns=columns)),
+            data.source.name, *(_without(groups.columns, rows) for rows in (train, test))
         )
-        held_out = validation_mask(2 * train_groups + train.labels, validation_fraction, seed)
-        splits, encoder = encoded_splits(blind, held_out, groups=(train_groups, test_groups))
-        return Problem(*splits, classes=2, groups=tuple(names), encoder=encoder)
+        splits, encoder = encoded_splits(blind, held_out, groups=(groups.train, groups.test))
+        fitted, validation, tested = (
+            replace(split, strata=strata.of_rows(split.labels, split.groups, len(groups.names)))
+            for split in splits
+        )
+        return Problem(fitted, validation, tested, classes, groups.names, encoder=encoder)
 
-    def clouds(self, batch: Batch) -> list[list[Cloud]]:
+    def clouds(self, batch: Batch) -> Conditions:
         if self.options.site == "latent":
-            return [batch.with_classes(batch.latent_clouds())]
-        return [batch.with_classes([Cloud(probs) for probs in batch.by_group(batch.probs)])]
+            clouds = batch.latent_clouds()
+        else:
+            clouds = [Cloud(probs) for probs in batch.by_group(batch.probs)]
+        return self._strata(batch.logits.shape[2]).by_condition(batch.with_classes(clouds))
 
     def score(self, validation: Predictions) -> float:
-        ratio, error = parity.ratio_and_error(validation)
-        # The best of many trials is partly the luckiest, so its ratio falls on new rows.
-        return selection.score(
-            metrics.accuracy(validation.probs, validation.labels),
-            max(ratio - self.options.margin * error, 0.0),
-            _constant_accuracy(validation),
-            self.options.min_dp_ratio,
-        )
+        required, columns = self.requirement, fairness_metrics(validation)
+        name = required.column.name
+        # The best of many trials is partly the luckiest, so it is less fair on new rows.
+        cautious = columns[name] - required.sign * self.options.margin * columns[f"{name}_error"]
+        return required.score(columns["accuracy"], cautious, constant_accuracy(validation))
 
     def metrics(self, validation: Predictions, test: Predictions) -> Metrics:
         return {
             **classification_metrics(test),
-            **_parity_metrics(test),
-            **{f"validation_{name}": value for name, value in _parity_metrics(validation).items()},
-            "validation_constant_accuracy": _constant_accuracy(validation),
+            **fairness_metrics(test),
+            **{f"validation_{name}": value for name, value in fairness_metrics(validation).items()},
+            "validation_constant_accuracy": constant_accuracy(validation),
         }
 
     def measured(self, validation: Predictions, test: Predictions) -> dict[str, Measured]:
-        if self.options.site == "latent":
-            return super().measured(validation, test)
-        return {"": Measured(test.probs, test.groups, whiten=False)}
+        rows = self._strata(test.logits.shape[1]).comparable(test.labels, test.groups)
+        latent = self.options.site == "latent"
+        points = test.latent if latent else test.probs
+        return {"": Measured(points[rows], test.groups[rows], whiten=latent)}
 
     def reference_metrics(self, validation: Predictions, test: Predictions) -> dict[str, Metrics]:
-        # The same margin as the methods get, though thresholds cannot aim above parity.
-        error = parity.ratio_and_error(parity.with_group_thresholds(validation, validation, 1))[1]
-        aim = min(self.options.min_dp_ratio + self.options.margin * float(np.nan_to_num(error)), 1)
-        return {
-            "constant": _parity_metrics(constant_predictor(validation, test)),
-            "group-thresholds": _parity_metrics(
-                parity.with_group_thresholds(validation, test, aim)
-            ),
-        }
+        rows = {"constant": constant_predictor(validation, test)}
+        if test.logits.shape[1] == 2:
+            rows["group-thresholds"] = self._thresholded(validation, test)
+        return {name: {**fairness_metrics(decided)} for name, decided in rows.items()}
+
+    def _thresholded(self, validation: Predictions, test: Predictions) -> Predictions:
+        required, conditions = self.requirement, self._strata(2).conditions(validation.labels)
+        plain = fairness_metrics(
+            with_group_thresholds(validation, validation, required, conditions)
+        )
+        margin = self.options.margin * float(np.nan_to_num(plain[f"{required.column.name}_error"]))
+        # The methods' margin, but short of exact equality, which only a constant might reach.
+        margin = min(margin, required.room(1 - required.worst) / 2)
+        aim = replace(required, bound=required.bound + required.sign * margin)
+        return with_group_thresholds(validation, test, aim, conditions)
+
+    def _strata(self, classes: int) -> Strata:
+        return Strata(self.options.criterion, classes)
+
+
+def _without(columns: Sequence[str], rows: Rows) -> Rows:
+    assert isinstance(rows.features, pd.DataFrame), "groups were formed from it"
+    sensitive = [header for header in rows.features if str(header) in columns]
+    if len(sensitive) == rows.features.shape[1]:
+        raise DataError("every column is sensitive, so none is left to predict from")
+    return replace(rows, features=rows.features.drop(columns=sensitive))
 
 
 @hookimpl

@@ -85,3 +85,38 @@ def test_the_front_is_chosen_on_validation_and_drawn_on_test(judge):
     (figure,) = judge({"a": run(0.84, 0.9)}, {"a": trials}).report.figures()
     (front,) = (series for series in figure.panels[0][0].series if series.kind == "line")
     assert np.array([front.x, front.y]).T.tolist() == [[0.45, 0.85], [0.88, 0.82]]
+
+
+def test_a_shortfall_says_what_is_missed_on_validation(judge):
+    runs = {"near": run(0.85, 0.84, dp_ratio=0.95), "idle": run(0.75, 1), "good": run(0.84, 0.9)}
+    report = judge(runs).report
+    near, idle, good = (report.shortfall(report.table.finished(name)) for name in runs)
+    assert near == "a validation DP ratio of 0.8400 against the required 0.9"
+    assert idle.startswith("a validation accuracy of 0.7500 against the 0.7600")
+    assert good == ""
+
+
+def test_a_gap_is_ranked_recommended_and_drawn_with_lower_as_fairer(tmp_path):
+    def scored(accuracy, gap):
+        return run(accuracy, 0.3, odds_gap=gap, validation_odds_gap=gap)
+
+    runs = {
+        "erm": scored(0.87, 0.2),
+        "near": scored(0.86, 0.06),
+        "fairest": scored(0.8, 0.01),
+        "just": scored(0.85, 0.04),
+    }
+    options = {"criterion": "equalized_odds", "min_dp_ratio": None, "max_gap": 0.05}
+    trials = {"just": scored([0.86, 0.84, 0.83], [0.1, 0.02, 0.05])}
+    columns = {"accuracy": "higher", "odds_gap": "lower"}
+    table = testing.table("fairness", columns, runs, trials, options=options)
+    report = FairnessReport(results.load(testing.store(tmp_path, table))[1][0])
+    standings = Standings(report)
+    assert [row.method for row in standings.ranks] == ["just", "fairest", "near", "erm"]
+    assert standings.recommended.method == "just"
+    assert report.shortfall(report.table.finished("near")) == (
+        "a validation equalized odds gap of 0.0600 against the allowed 0.05"
+    )
+    (figure,) = report.figures()
+    (front,) = (series for series in figure.panels[0][0].series if series.kind == "line")
+    assert front.x == [0.02, 0.1]

@@ -1,0 +1,181 @@
+"""Groups of rows, formed from the values in columns of a table."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Annotated, Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pydantic import Field, field_validator
+
+from dmharness.contracts.data import Domain
+from dmharness.contracts.options import Options
+from dmharness.errors import DataError, suggest
+
+Integers = NDArray[np.int64]
+Columns = str | Annotated[tuple[str, ...], Field(min_length=1)]
+"""A column, or several whose combinations form the groups."""
+
+MAX_GROUPS = 64
+MAX_NUMERIC_GROUPS = 16
+"""A numeric column with more values than this is a quantity, and not a code for groups."""
+MIN_ROWS = 5
+MISSING, OTHER = "(missing)", "(other)"
+
+
+class GroupOptions(Options):
+    """Options of a task that forms groups."""
+
+    cuts: dict[str, Annotated[tuple[float, ...], Field(min_length=1)]] = Field({})
+    """For a numeric column, the values at which a new group starts."""
+    pool_except: dict[str, Annotated[tuple[str | bool | float, ...], Field(min_length=1)]] = Field(
+        {}
+    )
+    """For a column, the values that stay groups. All others, missing ones too, form one group."""
+
+    @field_validator("cuts")
+    @classmethod
+    def _rising(cls, cuts: dict[str, tuple[float, ...]]) -> dict[str, tuple[float, ...]]:
+        for column, values in cuts.items():
+            if any(low >= high for low, high in pairwise(values)):
+                raise ValueError(f"the cuts of '{column}' must rise")
+        return cuts
+
+    def refuse_other_columns(self, columns: Columns, key: str) -> None:
+        """Raises ValueError unless each column in these options is one of those under `key`."""
+        used = set(map(_folded, as_list(columns)))
+        named = [*self.cuts, *self.pool_except]
+        for column in named:
+            if _folded(column) not in used:
+                option = "cuts" if column in self.cuts else "pool_except"
+                raise ValueError(f"`{option}` names '{column}', which is not in `{key}`")
+        if len(set(map(_folded, named))) < len(named):
+            raise ValueError("a column may appear only once in `cuts` and `pool_except` together")
+
+
+@dataclass(frozen=True)
+class Groups:
+    names: tuple[str, ...]
+    columns: list[str]
+    """As the table spells them."""
+    train: Integers
+    test: Integers
+
+    @staticmethod
+    def whole(domain: Domain) -> "Groups":
+        """One group of all rows."""
+        train, test = (np.zeros(len(rows.labels), np.int64) for rows in (domain.train, domain.test))
+        return Groups((domain.name,), [], train, test)
+
+
+def as_list(columns: Columns) -> list[str]:
+    return [columns] if isinstance(columns, str) else list(columns)
+
+
+def form_groups(domain: Domain, wanted: Columns, options: GroupOptions) -> Groups:
+    """The group of each row. Rows that lack a value form a group, like any other."""
+    train, test = domain.train.features, domain.test.features
+    if not (isinstance(train, pd.DataFrame) and isinstance(test, pd.DataFrame)):
+        raise DataError("forming groups needs a table with named columns, and this is not one")
+    headers = {str(header): header for header in train}
+    columns = list(dict.fromkeys(_find(name, headers, "column") for name in as_list(wanted)))
+
+    names: list[tuple[str, ...]] = [()]
+    groups = np.zeros(len(train) + len(test), dtype=np.int64)
+    for column in columns:
+        values = pd.concat([train[headers[column]], test[headers[column]]], ignore_index=True)
+        codes, levels = _levels(values, options)
+        present, groups = np.unique(groups * len(levels) + codes, return_inverse=True)
+        if len(present) > MAX_GROUPS:
+            raise DataError(
+                f"{' and '.join(columns)} would form more than {MAX_GROUPS} groups, which is the "
+                f"limit. Keep the main ones with `pool_except: {{{column}: [VALUE, ...]}}`"
+            )
+        names = [(*names[code // len(levels)], levels[code % len(levels)]) for code in present]
+    if len(names) < 2:
+        raise DataError(f"every row has the same {' and '.join(columns)}: there is one group")
+    joined = tuple(" & ".join(parts) for parts in names)
+    return Groups(joined, columns, groups[: len(train)], groups[len(train) :])
+
+
+def require_rows(
+    groups: Groups,
+    held_out: NDArray[np.bool_],
+    within: tuple[NDArray[np.bool_], NDArray[np.bool_]] | None = None,
+    described: str = "",
+) -> None:
+    """Raises DataError if a group is too small to evaluate in one of the splits.
+
+    `within` marks the training and the test rows that count, and `described` says which they are.
+    """
+    train, test = within or (np.True_, np.ones(len(groups.test), dtype=np.bool_))
+    splits = {
+        "train": groups.train[train & ~held_out],
+        "validation": groups.train[train & held_out],
+        "test": groups.test[test],
+    }
+    for split, members in splits.items():
+        counts = np.bincount(members, minlength=len(groups.names))
+        if counts.min() < MIN_ROWS:
+            raise DataError(
+                f"the group '{groups.names[counts.argmin()]}' has {counts.min()} {split} rows"
+                f"{described}, and needs at least {MIN_ROWS}. Join small groups with "
+                "`pool_except: {COLUMN: [VALUE, ...]}`, or with fewer `cuts`"
+            )
+
+
+def _levels(values: "pd.Series[Any]", options: GroupOptions) -> tuple[Integers, list[str]]:
+    """Each row's index into the names of the column's levels."""
+    column, numeric = str(values.name), values.dtype.kind in "iuf"
+    cuts, kept = (
+        next((given for name, given in option.items() if _folded(name) == _folded(column)), ())
+        for option in (options.cuts, options.pool_except)
+    )
+    if cuts:
+        if not numeric:
+            raise DataError(f"`cuts` needs numbers, and the column '{column}' holds categories")
+        codes = pd.cut(values, [-math.inf, *map(float, cuts), math.inf], right=False, labels=False)
+        ends = [_name(cut) for cut in cuts]
+        spans = [f"{low} to under {high}" for low, high in pairwise(ends)]
+        levels = [f"under {ends[0]}", *spans, f"{ends[-1]} and over", MISSING]
+        return np.asarray(codes.fillna(len(cuts) + 1), dtype=np.int64), levels
+
+    found, distinct = pd.factorize(values, sort=True)
+    if numeric and not kept and len(distinct) > MAX_NUMERIC_GROUPS:
+        raise DataError(
+            f"the column '{column}' holds {len(distinct):,} different numbers, too many to be "
+            f"groups. Say where groups start, as in `cuts: {{{column}: [{values.median():g}]}}`"
+        )
+    levels = [*map(_name, distinct), MISSING]
+    found = np.where(found < 0, len(distinct), found)
+    if not kept:
+        return found, levels
+    apart = {_find(_name(value), levels, f"{column} value") for value in kept}
+    stays = np.array([level in apart for level in levels])
+    return np.where(stays[found], found, len(levels)), [*levels, OTHER]
+
+
+def _find(name: str, choices: Iterable[str], kind: str) -> str:
+    """The choice of that name, or else the only one that differs in letter case and spaces."""
+    valid: Sequence[str] = list(choices)
+    if name in valid:
+        return name
+    matches = [choice for choice in valid if _folded(choice) == _folded(name)]
+    if not matches:
+        raise DataError(f"there is no {kind} '{name}'. {suggest(name, valid)}")
+    if len(matches) > 1:
+        raise DataError(f"'{name}' could be the {kind} '{matches[0]}' or '{matches[1]}'")
+    return matches[0]
+
+
+def _folded(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+def _name(value: object) -> str:
+    # A column of whole numbers is stored as floats once a value is missing.
+    whole = isinstance(value, float | np.floating) and float(value).is_integer()
+    return str(value).removesuffix(".0") if whole else str(value)

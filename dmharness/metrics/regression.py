@@ -1,0 +1,59 @@
+"""Metrics of Gaussian forecasts, each given as a mean and a standard deviation for every row."""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dmharness.metrics.classification import TEMPERATURE_BOUNDS
+from dmharness.metrics.inputs import Floats, finite
+
+LEVELS = np.arange(1, 100) / 100
+
+
+def rmse(means: ArrayLike, labels: ArrayLike) -> float:
+    """The root of the mean squared error."""
+    return math.sqrt(np.square(_errors(means, labels)).mean())
+
+
+def gaussian_nll(means: ArrayLike, deviations: ArrayLike, labels: ArrayLike) -> float:
+    """The mean negative log density of the labels, in nats. It depends on their unit."""
+    squares = np.square(_standard_errors(means, deviations, labels))
+    spread = np.log(finite("deviations", deviations)).mean()
+    return float(squares.mean() / 2 + spread + math.log(2 * math.pi) / 2)
+
+
+def quantile_coverage(
+    means: ArrayLike, deviations: ArrayLike, labels: ArrayLike, levels: ArrayLike = LEVELS
+) -> Floats:
+    """For each level, the share of labels at or under that quantile of their forecast."""
+    errors = np.sort(_standard_errors(means, deviations, labels))
+    quantiles = [NormalDist().inv_cdf(level) for level in finite("levels", levels)]
+    return np.searchsorted(errors, quantiles, side="right") / len(errors)
+
+
+def quantile_error(means: ArrayLike, deviations: ArrayLike, labels: ArrayLike) -> float:
+    """Quantile calibration error: the mean gap between level and coverage, at 1% to 99%."""
+    return float(np.abs(quantile_coverage(means, deviations, labels) - LEVELS).mean())
+
+
+def fit_deviation_scale(means: ArrayLike, deviations: ArrayLike, labels: ArrayLike) -> float:
+    """The factor on the deviations, between 0.01 and 100, that gives the least NLL."""
+    squares = np.square(_standard_errors(means, deviations, labels))
+    return float(np.clip(np.sqrt(squares.mean()), *TEMPERATURE_BOUNDS))
+
+
+def _standard_errors(means: ArrayLike, deviations: ArrayLike, labels: ArrayLike) -> Floats:
+    errors, spread = _errors(means, labels), finite("deviations", deviations)
+    if spread.shape != errors.shape or spread.min() <= 0:
+        raise ValueError(f"deviations must hold one positive number for each of {len(errors)} rows")
+    return errors / spread
+
+
+def _errors(means: ArrayLike, labels: ArrayLike) -> Floats:
+    centre, truth = finite("means", means), finite("labels", labels)
+    if centre.ndim != 1 or centre.size == 0 or truth.shape != centre.shape:
+        shapes = f"{centre.shape} and {truth.shape}"
+        raise ValueError(f"means and labels must both have shape [n] with n > 0, got {shapes}")
+    return truth - centre
