@@ -81,12 +81,14 @@ def works(device: torch.device) -> bool:
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _probe(target: Any) -> None:
+def _probe(target: tl.tensor) -> None:
     tl.store(target, 0.0)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _position(first: Any, count: Any, split: Any, size: Any) -> Any:
+def _position(
+    first: tl.tensor, count: tl.tensor, split: tl.tensor, size: tl.tensor
+) -> tuple[tl.tensor, ...]:
     """The program's replica, source cloud and points i, where their rows of costs start, and the
     range of the points j. Rows past the block's end repeat its last, and write the same values."""
     source, replica = tl.program_id(1), tl.program_id(2).to(tl.int64)
@@ -97,9 +99,9 @@ def _position(first: Any, count: Any, split: Any, size: Any) -> Any:
 
 @_kernel  # type: ignore[untyped-decorator]
 def _softmin(
-    costs: Any, shares: Any, table: Any, log_weights: Any, potentials: Any, temperatures: Any,
-    laxities: Any, moves: Any, first: Any, count: Any, split: Any, size: Any,
-    gradient: tl.constexpr, floor: Any, by_distance: tl.constexpr,
+    costs: tl.tensor, shares: tl.tensor, table: tl.tensor, log_weights: tl.tensor, potentials: tl.tensor, temperatures: tl.tensor,
+    laxities: tl.tensor, moves: tl.tensor, first: tl.tensor, count: tl.tensor, split: tl.tensor, size: tl.tensor,
+    gradient: tl.constexpr, floor: tl.tensor, by_distance: tl.constexpr,
 ) -> None:  # fmt: skip
     replica, source, i, starts, low, high = _position(first, count, split, size)
     side = (i >= split).to(tl.int32)
@@ -137,16 +139,21 @@ def _softmin(
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _logits(
-    costs: Any, potentials: Any, log_weights: Any, j: Any, high: Any, temperature: Any
-) -> Any:
+    costs: tl.tensor,
+    potentials: tl.tensor,
+    log_weights: tl.tensor,
+    j: tl.tensor,
+    high: tl.tensor,
+    temperature: tl.tensor,
+) -> tl.tensor:
     slack = tl.load(potentials + j, j < high, 0.0) - tl.load(costs + j, j < high, 0.0)
     return slack / temperature + tl.load(log_weights + j, j < high, float("-inf"))
 
 
 @_kernel  # type: ignore[untyped-decorator]
 def _gaussian_sums(
-    costs: Any, shares: Any, table: Any, weights: Any, rates: Any, ids: Any, factors: Any,
-    first: Any, count: Any, split: Any, size: Any, gradient: tl.constexpr, kernels: tl.constexpr,
+    costs: tl.tensor, shares: tl.tensor, table: tl.tensor, weights: tl.tensor, rates: tl.tensor, ids: tl.tensor, factors: tl.tensor,
+    first: tl.tensor, count: tl.tensor, split: tl.tensor, size: tl.tensor, gradient: tl.constexpr, kernels: tl.constexpr,
 ) -> None:  # fmt: skip
     replica, source, i, starts, low, high = _position(first, count, split, size)
     own_ids = tl.load(ids + i)[:, None]

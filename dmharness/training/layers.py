@@ -10,6 +10,10 @@ from torch.nn import functional
 
 from dmharness.training.randomness import Randomness
 
+MOST_PIXELS_AS_PATCHES = 32 * 32
+"""Patches take up to 25 times the memory of their images."""
+PATCH_PARTS = 16
+
 
 def _initial(randomness: Randomness, fan_in: int, *shape: int) -> nn.Parameter:
     return nn.Parameter((2 * randomness.uniform(*shape) - 1) / fan_in**0.5)
@@ -59,18 +63,46 @@ class Convolutions(nn.Module):
         self.outputs = channels[-1] * math.prod(math.ceil(side / stride) for side in shape[1:])
 
     def forward(self, images: Tensor) -> Tensor:
-        # A loop over replicas: one grouped convolution is slower on a CPU.
-        maps = list(images.permute(0, 1, 3, 4, 2))
-        for weights, biases in zip(self.weights, self.biases, strict=True):
-            cast = weights.to(images.dtype), biases.to(images.dtype)
-            maps = [_block(*replica) for replica in zip(maps, *cast, strict=True)]
-        return torch.stack(maps).flatten(2)
+        maps = images.permute(0, 1, 3, 4, 2)
+        layers = [
+            (weights.to(images.dtype), biases.to(images.dtype))
+            for weights, biases in zip(self.weights, self.biases, strict=True)
+        ]
+        if images.is_cpu or math.prod(images.shape[3:]) > MOST_PIXELS_AS_PATCHES:
+            # A loop over replicas: one grouped convolution is slower.
+            looped = list(maps)
+            for layer in layers:
+                looped = [_finish(_convolve(*each)) for each in zip(looped, *layer, strict=True)]
+            return torch.stack(looped).flatten(2)
+        for layer in layers:
+            maps = _finish(_convolve_patches(maps, *layer)).unflatten(0, images.shape[:2])
+        return maps.flatten(2)
 
 
-def _block(maps: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """[n, h, w, inputs] to [n, h / 2, w / 2, outputs]."""
+def _convolve(maps: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """[n, h, w, inputs] to [n, outputs, h, w]."""
     first = (0, 3, 1, 2)
-    maps = functional.conv2d(maps.permute(first), weight.permute(first), bias, padding="same")
+    return functional.conv2d(maps.permute(first), weight.permute(first), bias, padding="same")
+
+
+def _convolve_patches(maps: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
+    """[R, n, h, w, inputs] to [R n, outputs, h, w], by one matrix product for all replicas.
+
+    On a GPU that is several times faster than cuDNN on small images, and always rounds alike.
+    """
+    replicas, count, height, width, _ = maps.shape
+    side = weights.shape[2]
+    padded = functional.pad(maps, (0, 0, *[side // 2] * 4))
+    patches = padded.unfold(2, side, 1).unfold(3, side, 1).movedim(4, 6)
+    # In parts, or the weights' gradient would be one long sum that leaves most of the card idle.
+    parts = math.gcd(count * height * width, PATCH_PARTS)
+    patches = patches.reshape(replicas, parts, count * height * width // parts, -1)
+    convolved = patches @ weights.flatten(2).mT[:, None] + biases[:, None, None]
+    return convolved.view(replicas * count, height, width, -1).permute(0, 3, 1, 2)
+
+
+def _finish(maps: Tensor) -> Tensor:
+    """[n, channels, h, w] to [n, h / 2, w / 2, channels]."""
     maps = functional.max_pool2d(maps, 2, ceil_mode=True).permute(0, 2, 3, 1)
     return functional.layer_norm(maps, maps.shape[1:]).relu_()
 

@@ -23,7 +23,9 @@ def seeded_globals(seeds: Sequence[int], device: torch.device) -> Iterator[None]
     """For plugins that draw from the global generators. The caller's streams are put back."""
     state = int(np.random.SeedSequence(seeds).generate_state(1)[0])
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    # By default cuDNN rounds to 10 bits, and picks algorithms whose results vary from run to run.
+    repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+    with repeatable, torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(state)
         if device.type == "cuda":
             torch.cuda.manual_seed(state)

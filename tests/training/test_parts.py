@@ -52,6 +52,15 @@ def test_convolutions_equal_torchs_modules():
     torch.testing.assert_close(layers(images)[1], expected.permute(0, 2, 3, 1).flatten(1))
 
 
+def test_convolutions_by_patches_equal_the_loop(monkeypatch):
+    layers = Convolutions((2, 9, 8), (4, 6), Randomness([0, 1], "test", CPU))
+    images = torch.randn(2, 6, 2, 9, 8, generator=torch.Generator().manual_seed(0))
+    expected = layers(images)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.delattr("dmharness.training.layers._convolve")
+    torch.testing.assert_close(layers(images), expected)
+
+
 def split_of(groups, labels=None):
     groups = np.array(groups)
     labels = np.zeros_like(groups) if labels is None else np.array(labels)

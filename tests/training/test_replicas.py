@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from dmharness.registry import Registry
+
 FAIRNESS = {"task": "fairness", "dataset": "toy"}
 TASKS = {
     "latent": FAIRNESS,
@@ -16,6 +18,8 @@ CELLS = [
     for task in TASKS
     if method != "vaub" or task not in ("logit", "calibration")
 ]
+OTHER_METHODS = sorted(Registry.discover().methods.keys() - {method for method, _ in CELLS})
+ALL_CELLS = CELLS + [(m, task) for m in OTHER_METHODS for task in ("six groups", "calibration")]
 OWN_OPTION = {"mmd": "bandwidth", "sinkhorn": "blur", "vaub": "noise"}
 SHORT = {"steps": 12, "batch_size": 48, "precision": "float32"}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -77,7 +81,7 @@ def test_a_step_reads_no_value_back_from_the_device(cell_of, session_of, method,
 
 
 @needs_cuda
-@pytest.mark.parametrize(("method", "task"), CELLS)
+@pytest.mark.parametrize(("method", "task"), ALL_CELLS)
 def test_a_step_never_synchronises_a_gpu(cell_of, session_of, method, task):
     cell = cell_of(method, TASKS[task], train=SHORT)
     trainer = session_of(cell, unlike_replicas(method, task), device="cuda").trainer
@@ -92,7 +96,7 @@ def test_a_step_never_synchronises_a_gpu(cell_of, session_of, method, task):
 
 
 @needs_cuda
-@pytest.mark.parametrize(("method", "task"), CELLS)
+@pytest.mark.parametrize(("method", "task"), ALL_CELLS)
 def test_a_replayed_step_equals_the_step_itself(cell_of, session_of, method, task):
     logits = []
     for graphs in (True, False):
