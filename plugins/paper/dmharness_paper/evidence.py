@@ -1,37 +1,62 @@
-"""Which of our tables stands for each of the paper's experiments."""
+"""Which of our tables repeats each of the paper's experiments."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from dmharness.records import CellRecord
+from dmharness.reporting.results import TableResults
 from dmharness.reporting.standings import Standings
 
-from .published import EXPERIMENTS, Experiment
+from .published import EXPERIMENTS, METHODS, Experiment
 
 Evidence = dict[Experiment, Standings]
 
 
 def gather(board: Sequence[Standings]) -> Evidence:
-    """Empty unless one experiment was run as the paper has it. The others may use other data."""
-    evidence = {}
+    """For each experiment, the first table with its setting, cut down to the paper's methods."""
+    evidence: Evidence = {}
     for experiment in EXPERIMENTS:
-        candidates = [
-            standings
-            for standings in board
-            if (standings.table.record.task, standings.table.record.site)
-            == (experiment.task, experiment.site)
-            and any(standings.table.finished(method) for method in experiment.methods)
-        ]
-        faithful = [each for each in candidates if not departure(experiment, each)]
-        if candidates:
-            evidence[experiment] = (faithful or candidates)[0]
-    return {} if all(departure(*pair) for pair in evidence.items()) else evidence
+        for standings in board:
+            if experiment not in evidence and _has_setting(standings.table, experiment):
+                own = _papers_rows(standings)
+                if any(own.table.finished(method) for method in experiment.methods):
+                    evidence[experiment] = own
+    return evidence
 
 
-def departure(experiment: Experiment, standings: Standings) -> str:
-    """How the table's data differs from the paper's, if it does."""
-    record = standings.table.record
-    if record.dataset != experiment.dataset:
-        return f"{record.task} ran on {record.dataset}, where the paper has {experiment.dataset}"
-    sensitive = record.options.get("sensitive", experiment.sensitive)
-    if sensitive not in (experiment.sensitive, [experiment.sensitive]):
-        return f"{record.task} protects {sensitive}, where the paper has {experiment.sensitive}"
-    return ""
+def _has_setting(table: TableResults, experiment: Experiment) -> bool:
+    record, plugins = table.record, table.manifest.plugins
+    # A user's file may be called adult.csv too, but it comes from no plugin.
+    own_file = bool(plugins) and f"dataset:{record.dataset}" not in plugins
+    return (
+        (record.task, record.dataset) == (experiment.task, experiment.dataset)
+        and experiment.site in ("", record.site)
+        and not own_file
+        # Results stored before an option existed have the paper's value of it.
+        and all(
+            record.options.get(key) in (None, value, [value]) for key, value in experiment.options
+        )
+    )
+
+
+def _papers_rows(standings: Standings) -> Standings:
+    """The trials of other methods would otherwise decide the paper's correlations and its peak."""
+    table = standings.table
+    cells = [cell for cell in table.record.cells if cell.role == "method"]
+    others = {cell.method for cell in cells if not _is_papers(cell)}
+    if not others:
+        return standings
+    own = replace(
+        table,
+        # The name keeps its figures apart from those of the whole table.
+        record=table.record.model_copy(update={"name": f"paper-{table.record.name}"}),
+        rows=[row for row in table.rows if row.method not in others],
+        trials=table.trials[~table.trials["method"].isin(others)],
+    )
+    return Standings(type(standings.report)(own))
+
+
+def _is_papers(cell: CellRecord) -> bool:
+    """A label alone is not enough: a spec may give it to another method, or to a slack."""
+    method = cell.options.get("method", cell.method)
+    return cell.method == method in METHODS and cell.options.get("delta") is None

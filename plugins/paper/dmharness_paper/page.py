@@ -1,7 +1,7 @@
 """The page itself: verdicts, the paper's tables beside ours, its figures, and the evidence."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import get_args
 
 from dmharness.reporting.document import (
@@ -21,7 +21,7 @@ from dmharness.reporting.wording import listed, with_interval
 
 from . import published
 from .claims import CLAIMS, Claim
-from .evidence import Evidence, departure, gather
+from .evidence import Evidence, gather
 from .published import Experiment, Published
 from .theorem import peak_at_label_distance, theorem_table
 from .trends import trade_off_figure
@@ -53,9 +53,9 @@ def paper_page(board: Sequence[Standings]) -> Page | None:
         Link("this leaderboard", "README.md"),
         ": ",
         Strong(counts),
-        f". {_departures(evidence, evidence)}",
+        ". Only tables with the paper's data and settings are used, and of them only its methods.",
     )
-    blocks: list[Block] = [Paragraph(opening), _verdicts(evidence, judged)]
+    blocks: list[Block] = [Paragraph(opening), _verdicts(judged)]
     blocks += [Heading("The paper's tables beside ours"), Paragraph(RECIPE)]
     blocks += [_beside(table, evidence) for table in published.TABLES]
     if figures := _figures(evidence):
@@ -68,21 +68,14 @@ def paper_page(board: Sequence[Standings]) -> Page | None:
     return Page("paper", "The paper's tables and claims, tested", blocks)
 
 
-def _departures(evidence: Evidence, experiments: Iterable[Experiment]) -> str:
-    found = (departure(each, evidence[each]) for each in experiments if each in evidence)
-    distinct = list(dict.fromkeys(filter(None, found)))
-    return f"The data differs: {'; '.join(distinct)}." if distinct else ""
-
-
-def _verdicts(evidence: Evidence, judged: Sequence[tuple[Claim, list[Part]]]) -> Table:
+def _verdicts(judged: Sequence[tuple[Claim, list[Part]]]) -> Table:
     rows: list[list[Text]] = []
     for number, (claim, parts) in enumerate(judged, 1):
-        other_data = " (on other data)" if _departures(evidence, claim.experiments) else ""
         found = [o for part, o in zip(parts, outcomes(parts), strict=True) if part.claimed]
         tally = ", ".join(
             f"{outcome}: {count}" for outcome, count in sorted(Counter(found).items())
         )
-        rows.append([str(number), claim.statement, (Strong(verdict(parts)), other_data), tally])
+        rows.append([str(number), claim.statement, Strong(verdict(parts)), tally])
     caption = "The paper's claims, paraphrased, and the verdict that the results give on each."
     return Table("paper-verdicts", caption, ["No.", "Claim", "Verdict", "Parts"], rows)
 
@@ -102,9 +95,9 @@ def _beside(table: Published, evidence: Evidence) -> Table:
         rows.append([method, Strong("ours"), *cells])
     caption = f"The paper's table {table.number}: {table.subject}."
     if standings:
-        caption += f" Ours: {seeds_phrase(standings)}. {_departures(evidence, [table.experiment])}"
+        caption += f" Ours: {seeds_phrase(standings)}."
     header = ["Method", "Source", *table.columns.values()]
-    return Table(f"paper-table-{table.number}", caption.strip(), header, rows)
+    return Table(f"paper-table-{table.number}", caption, header, rows)
 
 
 def _figures(evidence: Evidence) -> dict[str, Figure]:
@@ -136,9 +129,8 @@ def _claim(number: int, claim: Claim, parts: list[Part], evidence: Evidence) -> 
             for part, outcome in zip(parts, outcomes(parts), strict=True)
         ]
         header = ["Statistic", "Value [95% interval]", "Claimed", "Outcome"]
-        notes = [f"Rule: {claim.rule}", _departures(evidence, claim.experiments)]
         name = f"paper-claim-{number}"
-        blocks.append(Table(name, claim.statement, header, rows, list(filter(None, notes))))
+        blocks.append(Table(name, claim.statement, header, rows, [f"Rule: {claim.rule}"]))
     if claim.parts is peak_at_label_distance and (quantities := theorem_table(evidence)):
         blocks.append(quantities)
     return blocks

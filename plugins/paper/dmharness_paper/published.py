@@ -14,15 +14,19 @@ METHODS = ("mmd", "sinkhorn", "adversarial", "vaub")
 class Experiment:
     task: str
     site: str
+    """Empty where the options say it all."""
     dataset: str
     methods: tuple[str, ...]
-    sensitive: str | None = None
+    options: tuple[tuple[str, str], ...] = ()
+    """The task's options as the paper has them."""
 
 
-CALIBRATION = Experiment("calibration", "", "adult", METHODS[:3])
-LATENT = Experiment("fairness", "latent", "adult", METHODS, "sex")
-LOGIT = Experiment("fairness", "logit", "adult", METHODS[:3], "sex")
-ADAPTATION = Experiment("adaptation", "", "mnist-usps", METHODS)
+_PARITY = (("sensitive", "sex"), ("criterion", "demographic_parity"), ("objective", "labels"))
+_DIRECTION = (("source", "mnist"), ("target", "usps"))
+CALIBRATION = Experiment("calibration", "", "adult", METHODS[:3], (("condition", "inputs"),))
+LATENT = Experiment("fairness", "latent", "adult", METHODS, _PARITY)
+LOGIT = Experiment("fairness", "logit", "adult", METHODS[:3], _PARITY)
+ADAPTATION = Experiment("adaptation", "", "mnist-usps", METHODS, _DIRECTION)
 EXPERIMENTS = (CALIBRATION, LATENT, LOGIT, ADAPTATION)
 
 

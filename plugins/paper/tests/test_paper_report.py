@@ -11,6 +11,7 @@ from dmharness.plugins.paper.dmharness_paper.page import paper_page
 from dmharness.plugins.paper.dmharness_paper.theorem import theorem_table
 from dmharness.plugins.paper.dmharness_paper.verdicts import POSITIVE, Part, verdict
 
+from dmharness.records import CellRecord
 from dmharness.reporting import leaderboard, markdown, results, sections, testing
 from dmharness.reporting.standings import Standings
 from dmharness.reporting.statistics import mean
@@ -186,16 +187,68 @@ def test_theorem_gives_a_bound_only_where_its_condition_can_hold(board):
     assert "never exceed 0.0050" in table.caption
 
 
-@pytest.mark.parametrize("other", [{"dataset": "loans"}, {"sensitive": "race"}])
-def test_no_page_without_one_of_the_papers_experiments(board, other):
-    assert paper_page(board(fairness("logit", **other))) is None
+def altered(table, runs=None, trials=None, **record):
+    runs, trials = {**table.runs, **(runs or {})}, {**table.trials, **(trials or {})}
+    return testing.Constructed({**table.record, **record}, runs, trials)
 
 
-def test_the_papers_dataset_is_preferred_and_any_other_is_named(board):
-    digits = adaptation(dataset="mnist-digits")
-    notice = "adaptation ran on mnist-digits, where the paper has mnist-usps"
-    assert notice in markdown.render(paper_page(board(calibration(), digits)).blocks)
-    assert notice not in markdown.render(paper_page(board(digits, adaptation())).blocks)
+def with_options(table, **options):
+    return altered(table, name="other", options=table.record["options"] | options)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        fairness("logit", dataset="loans"),
+        fairness("logit", sensitive="race"),
+        fairness("logit", sensitive=["sex", "race"]),
+        with_options(fairness("logit"), criterion="equalized_odds"),
+        with_options(fairness("latent"), objective="reconstruction"),
+        with_options(calibration(), condition="top_label"),
+        with_options(adaptation(), target="mnist"),
+        with_options(adaptation(), source="usps"),
+        adaptation(dataset="mnist-digits"),
+    ],
+)
+def test_a_table_in_another_setting_is_never_evidence(board, other):
+    assert paper_page(board(other)) is None
+    faithful = altered(fairness("logit"), name="faithful")
+    assert [each.table.record.name for each in gather(board(other, faithful)).values()] == [
+        "faithful"
+    ]
+
+
+def test_the_papers_direction_may_be_spelt_out(board):
+    table = altered(with_options(adaptation(), source=["mnist"], target="usps"), site="to-usps")
+    assert list(gather(board(table))) == [published.ADAPTATION]
+
+
+@pytest.mark.parametrize("source", ["dataset:adult", "task:calibration"])
+def test_a_users_file_called_adult_is_not_the_papers(tmp_path, reports, source):
+    (table,) = results.load(testing.store(tmp_path, calibration(), plugins={source: "x 1"}))[1]
+    assert bool(gather([Standings(reports["calibration"](table))])) == (source == "dataset:adult")
+
+
+@pytest.mark.parametrize("options", [{"method": "energy"}, {"method": "mmd", "delta": 0.1}])
+def test_a_label_does_not_make_a_method_the_papers(board, options):
+    cells = [CellRecord(method="mmd", role="method", status="ok", options=options)]
+    (standings,) = gather(board(altered(calibration(), cells=cells))).values()
+    assert [row.method for row in standings.table.rows] == ["erm", "sinkhorn", "adversarial"]
+
+
+def test_other_methods_change_no_verdict_and_share_no_figure(board):
+    alone = [correlated("logit", RAMP), adaptation(distances=[0.11])]
+    rivals = [f"rival-{index}" for index in range(4)]
+    contrary = {"sinkhorn": -RAMP, "mmd": -RAMP, "accuracy": RAMP, "dp_ratio": -RAMP}
+    peak = dict.fromkeys(("js_distance", "oracle_score", "target_accuracy", "source_accuracy"), 1)
+    beside = board(
+        altered(alone[0], dict.fromkeys(rivals, peak), dict.fromkeys(rivals, contrary)),
+        altered(alone[1], {"rival": peak, ("rival", "oracle"): peak}),
+    )
+    assert markdown.render(paper_page(beside).blocks).replace(
+        "figures/paper-fairness", "figures/fairness"
+    ) == markdown.render(paper_page(board(*alone)).blocks)
+    assert "figures/paper-fairness" in markdown.render(paper_page(beside).blocks)
 
 
 def test_the_whole_page(tmp_path):
