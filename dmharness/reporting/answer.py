@@ -35,7 +35,7 @@ def in_brief(board: Sequence[Standings]) -> Table:
     rows: list[list[Text]] = []
     for standings in board:
         verdict, chosen = _verdict(standings), standings.recommended
-        mark = f", slack not met{slack.MARK}" if chosen and slack.missed(chosen) else ""
+        mark = ", slack not met" if chosen and slack.missed(chosen) else ""
         detail = verdict.detail if standings.outcome == "miss" else ""
         scores = _scores(standings, chosen) if chosen else []
         changes = _changes(standings, chosen) if chosen else []
@@ -75,9 +75,10 @@ def _verdict(standings: Standings) -> _Verdict:
     if table.manifest.seeds == 1:
         reason = "One seed cannot test a gain on validation: run several to find one."
         return _Verdict("the plain model does as well", ", as far as one seed can show", reason)
-    return _Verdict(
-        "the plain model does as well", ": no method is significantly better on validation"
-    )
+    limited = any(map(standings.report.shortfall, standings.validation_order))
+    rivals = "no method that meets the requirement" if limited else "no method"
+    detail = f": {rivals} is significantly better on validation"
+    return _Verdict("the plain model does as well", detail)
 
 
 def _named(row: Row) -> str:
@@ -136,7 +137,8 @@ def _on_test(standings: Standings, row: Row) -> str:
         + (f" for {listed(some)}" if len(titles) > 1 else "")
         for scope, some in titles.items()
     ]
-    return f"On the test split it has {listed(_scores(standings, row))} ({'; '.join(scopes)})."
+    scores = listed(_scores(standings, row))
+    return f"On the test split {row.label} has {scores} ({'; '.join(scopes)})."
 
 
 def _against_plain(standings: Standings) -> str:

@@ -112,8 +112,9 @@ def _frame(figure: doc.Figure, labels: Sequence[str], alike: bool) -> tuple[Figu
     panels = [panel for row in figure.panels for panel in row]
     names = max((panel.y_names for panel in panels), key=len)
     left = EDGE + 0.1 + lettering.widest(map(lettering.label, names)) if names else Y_AXIS
+    left += LINE if names and panels[0].y_label else 0
     right = 0.75 + lettering.widest(map(lettering.label, labels)) if labels else 2 * EDGE
-    top = EDGE + 0.19 * max(len(panel.title.splitlines()) for panel in panels)
+    top = EDGE + 0.21 * max(len(panel.title.splitlines()) for panel in panels)
     across, down = 0.35 if alike else Y_AXIS, X_AXIS + top - EDGE / 2
     tall = 0.24 * len(names) + 0.2 if names else 2.1 if rows > 1 else 3.0 if columns > 1 else 3.8
     tall = max(tall, (LINE * len(labels) + EDGE - rows * down) / rows)
@@ -157,9 +158,10 @@ def _decorate(axes: Axes, panel: doc.Panel, with_y_label: bool) -> None:
     axes.set_xlabel(lettering.legible(panel.x_label))
     axes.set_ylabel(lettering.legible(panel.y_label) if with_y_label else "")
     # Left to place the labels, matplotlib measures every tick at each drawing.
-    wide, tall = axes.get_position().size * axes.figure.bbox.size / axes.figure.dpi
+    wide, tall = (side / axes.figure.dpi for side in axes.bbox.size)
     axes.xaxis.set_label_coords(0.5, -0.28 / tall)
-    axes.yaxis.set_label_coords((0.22 - Y_AXIS) / wide, 0.5)
+    if not panel.y_names or not panel.y_label:
+        axes.yaxis.set_label_coords((0.22 - Y_AXIS) / wide, 0.5)
     if panel.x_log_beyond:
         axes.set_xscale("symlog", linthresh=panel.x_log_beyond, linscale=0.6)
         axes.xaxis.set_major_formatter("{x:g}")

@@ -1,26 +1,17 @@
-"""Stored results, read back and checked."""
+"""Stored results as tables and rows."""
 
-import csv
-import io
-import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import get_args
 
-import numpy as np
 import pandas as pd
-from pydantic import ValidationError
 
 from dmharness import records
-from dmharness.errors import UserError
-from dmharness.records import CellRecord, Column, Manifest, Role, Status, TableRecord
+from dmharness.records import CellRecord, Column, Manifest, Role, TableRecord
+from dmharness.reporting.reading import TEXT_COLUMNS as TEXT_COLUMNS
+from dmharness.reporting.reading import damaged, read_csv, read_manifest
 from dmharness.reporting.statistics import Mean, mean
-
-TEXT_COLUMNS = (*records.CELL_COLUMNS, "role", "status", "reason")
-FLAG_COLUMNS = ("selected", "oracle_selected")
-ROLES: tuple[Role, ...] = get_args(Role)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +76,7 @@ class TableResults:
         for column in self.record.columns:
             if column.name == name:
                 return column
-        raise _damaged(records.MANIFEST_FILE, f"table {self.record.name} has no column '{name}'")
+        raise damaged(records.MANIFEST_FILE, f"table {self.record.name} has no column '{name}'")
 
     def lacks(self, column: Column) -> bool:
         """Whether rows finished and none has this metric, as with a target that has no labels."""
@@ -101,11 +92,11 @@ class TableResults:
 
 def load(folder: Path) -> tuple[Manifest, list[TableResults]]:
     """Read the manifest and both CSV files. Raises UserError if one is absent or damaged."""
-    manifest = _read_manifest(folder / records.MANIFEST_FILE)
+    manifest = read_manifest(folder / records.MANIFEST_FILE)
     if bare := [record.name for record in manifest.tables if not record.columns]:
-        raise _damaged(folder / records.MANIFEST_FILE, f"table {bare[0]} has no columns to show")
-    runs = _read_csv(folder / records.RESULTS_FILE, records.RESULT_COLUMNS, "seed", manifest)
-    trials = _read_csv(folder / records.TRIALS_FILE, records.TRIAL_COLUMNS, "trial", manifest)
+        raise damaged(folder / records.MANIFEST_FILE, f"table {bare[0]} has no columns to show")
+    runs = read_csv(folder / records.RESULTS_FILE, records.RESULT_COLUMNS, "seed", manifest)
+    trials = read_csv(folder / records.TRIALS_FILE, records.TRIAL_COLUMNS, "trial", manifest)
     trials = trials.sort_values(["method", "trial"], kind="stable")
     return manifest, [
         TableResults(
@@ -148,75 +139,5 @@ def _numbers(frame: pd.DataFrame, column: str, file: str) -> "pd.Series[float]":
     if column not in frame:
         return pd.Series(math.nan, index=frame.index)
     if frame[column].dtype != float:
-        raise _damaged(file, f"column '{column}' holds text where numbers belong")
+        raise damaged(file, f"column '{column}' holds text where numbers belong")
     return frame[column]
-
-
-def _damaged(path: Path | str, cause: object) -> UserError:
-    return UserError(f"{path} is damaged: {cause}. Restore it, or run its spec again.")
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_bytes().decode("utf-8-sig")
-    except FileNotFoundError:
-        raise UserError(f"{path} does not exist. `dmharness run` writes it.") from None
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise _damaged(path, "it is not UTF-8 text") from None
-
-
-def _read_manifest(path: Path) -> Manifest:
-    try:
-        stored = json.loads(_read_text(path))
-        version = stored.get("format") if isinstance(stored, dict) else None
-        if isinstance(version, int) and version > records.FORMAT_VERSION:
-            raise UserError(
-                f"{path} has format {version}, newer than the {records.FORMAT_VERSION} "
-                "that this dmharness reads. Upgrade dmharness."
-            )
-        return Manifest.model_validate(stored)
-    except json.JSONDecodeError as error:
-        raise _damaged(path, error) from None
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "top level"
-        raise _damaged(path, f"{where}: {first['msg']}") from None
-
-
-def _read_csv(path: Path, required: Sequence[str], key: str, manifest: Manifest) -> pd.DataFrame:
-    # pandas would pad a line that was cut short, and read a method named `007` or `NA` as a number.
-    try:
-        reader = csv.reader(io.StringIO(_read_text(path), newline=""))
-        header, *lines = [*filter(None, reader)] or [[]]
-    except csv.Error as error:
-        raise _damaged(path, error) from None
-    if absent := [name for name in required if name not in header]:
-        raise _damaged(path, f"it has no column '{absent[0]}'")
-    if len(set(header)) < len(header):
-        raise _damaged(path, "two columns have the same name")
-    for number, line in enumerate(lines, 1):
-        if len(line) != len(header):
-            raise _damaged(path, f"row {number} has {len(line)} fields, not {len(header)}")
-
-    frame = pd.DataFrame(lines, columns=header, dtype=object)
-    numeric = {*required, *(column.name for table in manifest.tables for column in table.columns)}
-    for name in header:
-        if name in FLAG_COLUMNS:
-            frame[name] = frame[name].isin(["True", "true", "1"])
-        elif name not in TEXT_COLUMNS:
-            try:
-                numbers = np.array([float(text or "nan") for text in frame[name]], dtype=float)
-                frame[name] = np.where(np.isfinite(numbers), numbers, np.nan)
-            except ValueError as error:
-                if name in numeric:
-                    raise _damaged(path, f"column '{name}': {error}") from None
-
-    tables = [table.name for table in manifest.tables]
-    for name, valid in (("table", tables), ("role", ROLES), ("status", get_args(Status))):
-        if unknown := sorted(set(frame[name]) - set(valid)):
-            raise _damaged(path, f"{name} '{unknown[0]}' is not one of {', '.join(valid)}")
-    if frame.duplicated(["table", "method", "role", key]).any():
-        raise _damaged(path, f"a cell has two rows for one {key}")
-    return frame

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dmharness.records import Column
 from dmharness.reporting import slack, titles
 from dmharness.reporting.document import Strong, Table, Text
-from dmharness.reporting.results import ROLES, Row
+from dmharness.reporting.reading import ROLES
+from dmharness.reporting.results import Row
 from dmharness.reporting.standings import Standings
 from dmharness.reporting.wording import inline, listed, number, sentence, with_margin
 
@@ -166,8 +167,8 @@ def _notes(standings: Standings, body: Sequence[Sequence[Text]]) -> list[str]:
     for column in table.record.columns:
         meaning = standings.report.undefined.get(column.name)
         if table.lacks(column):
-            cause = f"where {meaning}" if meaning else "from these results: no run has a value"
-            notes.append(f"{column.title} cannot be known {cause}")
+            cause = f"it is undefined where {meaning}" if meaning else "no run has a value"
+            notes.append(f"{column.title} cannot be known from these results: {cause}")
         elif any(r.values(column.name).isna().any() for r in rows if r.competes or meaning):
             meaning = meaning or "the task gave no value"
             notes.append(f"{column.title} is undefined where {meaning}. Means leave such seeds out")

@@ -48,8 +48,8 @@ def test_a_task_without_a_report_section_gets_a_whole_page(tmp_path, no_drawing)
     copy = FileRecord(path="toy.csv", sha256="ab" * 32, description="a rebuilt copy")
     dataset = DatasetRecord(credit="Ada (1843)", fingerprint="0", files=[copy])
     assert write(store(tmp_path, datasets={"toy": dataset})) == [
-        "For sorting on toy, use new. On the test split, going from erm to new takes accuracy "
-        "from 0.7100 to 0.8100 (+0.1000 ± 0.0248)."
+        "For sorting on toy, use new. On the test split new has accuracy 0.8100 ± 0.0424 (95% over "
+        "seeds and test rows). Against the plain model (erm) it gains 0.1000 ± 0.0581 in accuracy."
     ]
     page = (tmp_path / "README.md").read_text(encoding="utf-8").replace("\N{NO-BREAK SPACE}", " ")
     for text in (

@@ -50,8 +50,9 @@ def test_recommendation_follows_validation_and_is_reported_on_test(judge):
     standings = judge(runs)
     assert ranks(standings) == {"b": 1, "erm": 2, "a": 3}
     assert plain(answer(standings)) == (
-        "For toy on toy, use a. On the test split, going from erm to a takes score from 0.5000 "
-        "to 0.4500 (-0.0500 ± 0.0000). That does not confirm the gain: a ranks no higher than erm."
+        "For toy on toy, use a. On the test split a has score 0.4500 ± 0.0982 (95% over seeds). "
+        "Against the plain model (erm) it costs 0.0500 ± 0.0000 in score. "
+        "That does not confirm the gain: a ranks no higher than erm."
     )
 
 
@@ -59,7 +60,7 @@ def test_recommendation_follows_validation_and_is_reported_on_test(judge):
 def test_without_a_significant_gain_no_method_is_recommended(judge, gain):
     standings = judge({"erm": run(0.5), "a": run(0.9, gain)})
     assert standings.recommended.method == "erm"
-    assert "no method beats no matching" in plain(answer(standings))
+    assert "the plain model does as well" in plain(answer(standings))
 
 
 def test_recommendation_is_corrected_for_the_number_of_methods(judge):
@@ -77,7 +78,7 @@ def test_one_seed_is_said_to_be_untested(judge):
     runs = {"erm": {"score": 0.5, "selection_score": 0}, "a": {"score": 0.6, "selection_score": 1}}
     standings = judge(runs, seeds=1)
     assert ranks(standings) == {"a": 1, "erm": 2}
-    assert "With one seed, a gain over no matching cannot be tested" in plain(answer(standings))
+    assert "One seed cannot test a gain" in plain(answer(standings))
     assert "one seed, so no intervals" in tables.results(standings).caption
 
 
@@ -94,18 +95,19 @@ def test_a_partly_failed_row_is_shown_but_neither_ranked_nor_recommended(judge):
 
 def test_without_a_baseline_no_gain_is_claimed(judge):
     standings = judge({"erm": {"status": "missing"}, "a": run(0.9)})
-    assert "With no baseline, a gain over no matching cannot be tested" in plain(answer(standings))
+    assert "The plain model has no result, so the cost is unknown" in plain(answer(standings))
 
 
 def test_every_cell_without_a_number_has_its_reason(judge):
     runs = {
         "erm": run(np.nan),
+        "c": run(0.5),
         "a": {"status": "skipped", "reason": "needs a posterior"},
         "b": {"status": "missing"},
         ("floor", "reference"): {},
     }
     table = tables.results(judge(runs))
-    assert [row[2] for row in table.rows] == ["skipped", "missing", "undefined", "n/a"]
+    assert [row[2] for row in table.rows[1:]] == ["skipped", "missing", "undefined", "n/a"]
     notes = " ".join(table.notes)
     for reason in ("score is undefined where", "needs a posterior", "has not been run", "n/a: "):
         assert reason in notes

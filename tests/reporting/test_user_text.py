@@ -7,12 +7,13 @@ import shutil
 import pytest
 from markdown_it import MarkdownIt
 
-from dmharness.reporting import document, markdown, testing
+from dmharness.reporting import document, drawing, markdown, results, testing
 from dmharness.reporting.leaderboard import check, write
 
 LABELS = [
     *("007", "0.850", "NA", "a|b", "two\nlines", r"$\frac{$", "_hidden_", "<b>x</b>", "[1](x)"),
     *("*", "50% & #1 ~^", "back\\", "`code`", "a---b", "&amp;", "Zoë 中文", "../../up"),
+    *("=1+1", "-x", "Жук\u2028cr\r\nlf"),
 ]
 
 
@@ -35,6 +36,7 @@ def folder(tmp_path_factory):
         runs,
         dataset="/etc/<x>",
         test_rows=dict.fromkeys(LABELS, 10),
+        options={"sensitive": LABELS, "cuts": {"<b>$x$|": [1]}},
     )
     folder = testing.store(tmp_path_factory.mktemp("text") / "a" / "b", table)
     write(folder)
@@ -45,9 +47,55 @@ def test_labels_survive_markdown(folder):
     page = as_html((folder / "README.md").read_text(encoding="utf-8"))
     overview = page[: page.index("</table>")]
     labels = [shown(cell) for cell in re.findall("<tr>\n<td>(.*)</td>", overview)]
-    assert labels == ["erm", *(label.replace("\n", " ") for label in LABELS), "bad"]
+    assert labels == ["erm", *(" ".join(label.split()) for label in LABELS), "bad"]
     assert not re.search('<(b|x|em|code)>|href="x"', page)
     assert check(folder) == []
+
+
+def test_options_under_a_table_stay_text(folder):
+    page = as_html((folder / "README.md").read_text(encoding="utf-8"))
+    names = " + ".join(" ".join(label.split()) for label in LABELS)
+    expected = f'Options: sensitive: {names}; cuts: {{"<b>$x$|": [1]}}.'
+    assert expected in map(shown, re.findall("<li>(.*)</li>", page))
+
+
+@pytest.mark.filterwarnings("error")
+def test_figures_show_names_literally_and_spell_out_what_the_font_lacks():
+    series = [document.Series(label, [0], [0]) for label in (r"$\frac{$", "_a", "Жук 中\n文")]
+    panel = document.Panel(r"$\x$", r"\$", series, "$a^$", x_log_beyond=0.1, y_names=["$_$"])
+    figure = document.Figure("f", "", [[panel]])
+    assert drawing.draw(figure, {"png": "", "pdf": ""})["pdf"].startswith(b"%PDF")
+    legend = [text.get_text() for text in drawing.compose(figure).legends[0].get_texts()]
+    assert legend == [r"$\frac{$", "_a", "Жук [U+4E2D] [U+6587]"]
+
+
+def test_a_large_leaderboard_of_such_names_stays_text(tmp_path, no_drawing):
+    runs = {m: {"score": i, "selection_score": i} for i, m in enumerate(["erm", *LABELS[3:8]])}
+    runs["a|b"] |= {"delta": 0.1, "delta_met": 0, "excess": 0.2, "weight": 9}
+    tables = [
+        testing.table("../<b>", {"score": "higher"}, runs, dataset=name) for name in LABELS[-6:]
+    ]
+    folder = testing.store(tmp_path / "a" / "b", *tables)
+    write(folder)
+    assert {path.parent for path in tmp_path.rglob("*.md")} == {folder}
+    for page in folder.glob("*.md"):
+        text = as_html(page.read_text(encoding="utf-8"))
+        assert not re.search("<(b|x|em|code)>", text)
+        assert "../<b> on Zoë 中文" in shown(text)
+    if not shutil.which("pdflatex"):
+        pytest.skip("compiling the tables needs pdflatex")
+    testing.compile_latex([p.read_text("ascii") for p in folder.glob("tables/*.tex")], tmp_path)
+
+
+@pytest.mark.parametrize("label", ["=a", "+a", "-a", "@a", "'=a"])
+@pytest.mark.parametrize("guard", ["", "'"])
+def test_a_cell_guarded_against_spreadsheets_reads_back_as_it_was(tmp_path, label, guard):
+    runs = {label: {"score": -1.0}, "b": {"status": "skipped", "reason": "=why"}}
+    path = testing.store(tmp_path, testing.table("toy", {"score": "higher"}, runs)) / "results.csv"
+    text = path.read_text().replace(f",{label},", f",{guard}{label},")
+    path.write_text(text.replace(",=why", f",{guard}=why"))
+    first, second = results.load(tmp_path)[1][0].rows
+    assert (first.method, first.mean("score").value, second.reason) == (label, -1, "=why")
 
 
 def test_a_column_of_digits_is_not_reformatted():

@@ -1,0 +1,146 @@
+"""Average ranks, and the pages of a leaderboard with many tables."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from dmharness.reporting import drawing, ranks_section, results, testing
+from dmharness.reporting.average_ranks import AverageRanks
+from dmharness.reporting.contract import TaskReport, Tier
+from dmharness.reporting.document import Figure, Panel, Series, plain
+from dmharness.reporting.leaderboard import check, write
+from dmharness.reporting.standings import Standings, methods_of
+
+METHODS = ["erm", *"abcdefghijklmn"]
+SKIPPED, FAILED = {"status": "skipped", "reason": "no posterior"}, {"status": "failed"}
+
+
+def table(dataset, scores, task="toy", better="higher", **record):
+    runs = {
+        method: score if isinstance(score, dict) else {"score": score, "selection_score": score}
+        for method, score in zip(METHODS, scores, strict=False)
+    }
+    return testing.table(task, {"score": better}, runs, dataset=dataset, **record)
+
+
+@pytest.fixture
+def board(tmp_path):
+    def board(*tables, report=TaskReport):
+        stored = results.load(testing.store(tmp_path, *tables, seeds=1))[1]
+        return [Standings(report(each)) for each in stored]
+
+    return board
+
+
+def ranks(board):
+    return AverageRanks(board, methods_of(board))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ranks_and_friedmans_test_agree_with_scipy_on_the_raw_scores(board, seed):
+    scores = np.random.default_rng(seed).integers(0, 6, (6, 5)) + np.arange(5.0)
+    found = ranks(board(*(table(f"d{i}", row, better="lower") for i, row in enumerate(scores))))
+    assert found.average.tolist() == pytest.approx(stats.rankdata(scores, axis=1).mean(0))
+    assert found.friedman.p_value == pytest.approx(stats.friedmanchisquare(*scores.T).pvalue)
+    # 2.728 is Nemenyi's critical value for five methods in Demšar (2006), table 5.
+    expected = 2.728 * math.sqrt(5 * 6 / (6 * 6))
+    assert found.friedman.critical_difference == pytest.approx(expected, abs=1e-3)
+
+
+def test_only_methods_beyond_the_critical_difference_trail(board):
+    test = ranks(board(*(table(f"d{i}", [1, 2, 3]) for i in range(4)))).friedman
+    assert (test.ranks.index[0], test.trailing) == ("b", ["erm"])
+    tied = ranks(board(*(table(f"d{i}", [1, 1, 1]) for i in range(4)))).friedman
+    assert (tied.p_value, tied.trailing) == (1, [])
+
+
+def test_tiers_come_before_scores(board):
+    class Capped(TaskReport):
+        def tier(self, row):
+            return Tier(int(row.mean("score").value > 5), self.table.column("score"))
+
+    assert ranks(board(table("x", [1, 2, 9]), report=Capped)).average.tolist() == [2, 1, 3]
+
+
+def test_a_dataset_counts_once_however_many_tables_and_tasks_use_it(board):
+    many = [table("x", [1, 2], site="one"), table("x", [1, 2], site="two"), table("x", [1, 2], "t")]
+    assert ranks(board(*many, table("y", [2, 1]))).average.tolist() == [1.5, 1.5]
+
+
+@pytest.mark.parametrize("absent", [SKIPPED, FAILED])
+def test_sitting_out_never_pays_and_is_no_evidence(board, absent):
+    others = [table("x", [1, 2, 3, 4]), table("y", [1, 2, 3, 4])]
+    worst = ranks(board(*others, table("z", [1, 2, 3, -99])))
+    found = ranks(board(*others, table("z", [1, 2, 3, absent])))
+    assert found.average.equals(worst.average)
+    assert sorted(found.friedman.ranks.index) == ["a", "b", "erm"]
+
+
+def test_the_table_gives_counts_and_names_what_it_leaves_out(board):
+    tables = [table("x", [1, 2, 3]), table("y", [1, 2, SKIPPED]), table("z", [math.nan] * 3)]
+    shown, _ = ranks_section.blocks(board(*tables, table("x", [1, SKIPPED, SKIPPED], "other")))
+    assert shown.header == [
+        "Method",
+        "All tasks (2 datasets)",
+        "Toy (2 datasets)",
+        "Other (1 dataset)",
+    ]
+    assert [list(map(plain, row)) for row in shown.rows] == [
+        ["a", "1.62 (2 of 3)", "1.50", "2.50 (0 of 1)"],
+        ["erm", "2.00", "2.50", "1.00"],
+        ["b", "2.38 (1 of 3)", "2.00 (1 of 2)", "2.50 (0 of 1)"],
+    ]
+    assert shown.notes[-1] == "Left out, with nothing to rank on: toy on z."
+    assert ranks_section.blocks(board(table("x", [1, 2]), table("y", [1, 2], "other"))) == []
+
+
+def test_titles_name_the_options_that_tell_tables_apart(board):
+    usual = {"criterion": "parity", "gap": None, "sensitive": "sex"}
+    changes = [{}, {"criterion": "odds", "gap": 0.1}, {"sensitive": ["sex", "race"]}]
+    tables = [table("x", [1], name=f"t{i}", options=usual | c) for i, c in enumerate(changes)]
+    assert [each.title for each in board(*tables, table("y", [1], name="u"), table("y", [1]))] == [
+        "toy on x",
+        "toy on x (criterion: odds)",
+        "toy on x (sensitive: sex + race)",
+        "toy on y (u)",
+        "toy on y (toy-y)",
+    ]
+
+
+def test_a_large_leaderboard_has_narrow_tables_task_pages_and_no_dead_link(
+    tmp_path, no_drawing, monkeypatch
+):
+    tables = [table(f"d{i}", [1, 2, 3], "toy" if i < 7 else "readme") for i in range(9)]
+    folder, readme = testing.store(tmp_path / "big", *tables), tmp_path / "README.md"
+    readme.write_text("<!-- leaderboard ranks: big -->\n<!-- /leaderboard -->\n")
+    assert len(write(folder)) == 9
+    front = (folder / "README.md").read_text(encoding="utf-8")
+    assert front.index("| toy on d6 | **use b**") < front.index("## Average ranks")
+    assert max(line.count("|") for line in front.splitlines()) <= 7
+    assert "## Toy on d6" in (folder / "task-toy.md").read_text(encoding="utf-8")
+    excerpt = readme.read_text(encoding="utf-8")
+    assert "| b | **1.00** | **1.00** | **1.00** |" in excerpt
+    assert excerpt.count("| Method |") == 1
+    for page in (readme, *folder.glob("*.md")):
+        links = re.findall(r"\]\((.*?)\)", page.read_text(encoding="utf-8"))
+        assert all((page.parent / link).is_file() for link in links)
+    assert check(folder) == []
+    monkeypatch.setattr(drawing, "draw", lambda *_: pytest.fail("an unchanged figure was redrawn"))
+    write(folder)
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_fifteen_methods_differ_in_colour_and_every_label_fits(columns):
+    names = [f"unbalanced-sinkhorn-{'w' * index}" for index in range(15)]
+    series = [Series(name, [i], [i], "line", i) for i, name in enumerate(names)]
+    panel = Panel("Across", "Up", series, "Two\nlines", y_names=names if columns == 2 else ())
+    with drawing.matplotlib.style.context(["default", drawing.STYLE]):
+        canvas = drawing.compose(Figure("f", "", [[panel] * columns]))
+        canvas.draw_without_rendering()
+        inked = canvas.get_tightbbox()
+    assert len({line.get_color() for line in canvas.axes[0].lines}) == 15
+    assert (inked.min >= 0).all()
+    assert (inked.max <= canvas.get_size_inches()).all()
