@@ -17,11 +17,12 @@ class Rows:
     """Examples as published, before any fitted preprocessing."""
 
     features: pd.DataFrame | NDArray[Any]
-    """A table of numeric and categorical columns, or float32 images [n, c, h, w] in 0..1."""
+    """A table of numeric and categorical columns, float32 vectors [n, d], or float32 images
+    [n, c, h, w] in 0..1. Values may be missing."""
     labels: NDArray[Any]
     """int64 indices into `Data.classes`, or float64 values if there are no classes.
 
-    A target whose labels nobody has holds UNLABELLED throughout.
+    A row of a target whose label nobody has holds UNLABELLED, or NaN if there are no classes.
     """
 
 
@@ -43,6 +44,8 @@ class Data:
     target: Domain | None = None
     others: tuple[Domain, ...] = ()
     """Further domains, from which a task may take its sources and its target."""
+    reading: Mapping[str, Any] = field(default_factory=dict)
+    """For own data, as JSON: how it was read, so that a saved model reads new files alike."""
 
     @property
     def domains(self) -> tuple[Domain, ...]:

@@ -15,6 +15,7 @@ import pooch
 
 from dmharness.contracts.data import Data, DataFile, Dataset, Rows
 from dmharness.data.download import DownloadFailed, HostDown, download
+from dmharness.data.own.dataset import OwnDataset
 from dmharness.entry_points import describe_failure
 from dmharness.errors import DataError
 from dmharness.records import DatasetRecord, FileRecord
@@ -44,7 +45,7 @@ def load_datasets(
     """Each dataset by name. None is loaded until the files of all are at hand."""
     by_name = {dataset.name: dataset for dataset in datasets}
     found = _find_files(by_name.values(), _Finder(data_dir, say, download))
-    return {name: _load(dataset, found[name]) for name, dataset in by_name.items()}
+    return {name: _load(dataset, found[name], say) for name, dataset in by_name.items()}
 
 
 def fingerprint(data: Data) -> str:
@@ -166,9 +167,10 @@ def _find_files(datasets: Iterable[type[Dataset]], finder: _Finder) -> Mapping[s
     return found
 
 
-def _load(dataset: type[Dataset], copies: list[_Copy]) -> LoadedDataset:
+def _load(dataset: type[Dataset], copies: list[_Copy], say: Callable[[str], None]) -> LoadedDataset:
     try:
-        data = dataset().load({copy.record.path: copy.location for copy in copies})
+        loader = dataset()
+        data = loader.load({copy.record.path: copy.location for copy in copies})
         digest = fingerprint(data)
     except DataError:
         raise
@@ -176,5 +178,8 @@ def _load(dataset: type[Dataset], copies: list[_Copy]) -> LoadedDataset:
         cause = describe_failure(error)
         raise DataError(f"The dataset {dataset.name} failed to load: {cause}") from error
     files = [copy.record for copy in copies]
+    if isinstance(loader, OwnDataset):
+        files = loader.file_records()
+        say("\n".join(loader.summary))
     record = DatasetRecord(credit=dataset.credit, fingerprint=digest, files=files)
     return LoadedDataset(data, record)

@@ -10,6 +10,8 @@ import numpy as np
 from dmharness.contracts.data import Data
 from dmharness.contracts.task import Problem
 from dmharness.data.files import LoadedDataset, MissingData, load_datasets
+from dmharness.data.own.dataset import OwnDataset
+from dmharness.data.own.names import quoted
 from dmharness.entry_points import describe_failure
 from dmharness.errors import DataError, PluginError, UserError, suggest
 from dmharness.execution.campaign import TUNING_SEED
@@ -75,4 +77,16 @@ def checked_problem(table: Table, data: Data, say: Callable[[str], None]) -> Pro
         raise PluginError(
             f"{table.location}: {table.name} could not be prepared: {cause}"
         ) from error
+    if issubclass(table.dataset, OwnDataset):
+        say(_group_sizes(table, problem))
     return problem
+
+
+def _group_sizes(table: Table, problem: Problem) -> str:
+    splits = (problem.train, problem.validation, problem.test)
+    counts = [np.bincount(split.groups, minlength=len(problem.groups)) for split in splits]
+    groups = [
+        f"  {quoted(name)}: {' / '.join(f'{count:,}' for count in sizes)}"
+        for name, *sizes in zip(problem.groups, *counts, strict=True)
+    ]
+    return "\n".join([f"{table.name}: training / validation / test rows of each group", *groups])

@@ -1,16 +1,19 @@
 """A spec as plain data, within limits, and where each of its values was written."""
 
 import math
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, TypeVar
 
+from dmharness.data.own.entry import IN_MEMORY, OwnData
 from dmharness.errors import SpecError
 
 MAX_DEPTH = 16
 MAX_VALUES = 10_000
+MAX_CHARACTERS = 256_000
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep, which is the limit"
 
 KeyPath = tuple[str | int, ...]
@@ -35,7 +38,14 @@ class Source:
         return f"{place}, {keys.removeprefix('.')}" if keys else place
 
     def error(self, path: KeyPath, cause: str) -> SpecError:
-        return SpecError(f"{self.locate(path)}: {cause}")
+        return SpecError(printable(f"{self.locate(path)}: {cause}"))
+
+
+def printable(message: str) -> str:
+    """YAML's escapes can put any character in a key or a value, and messages quote those."""
+    return re.sub(
+        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], message
+    )
 
 
 def walk(
@@ -62,7 +72,10 @@ def walk(
 
 
 def check_plain_data(data: object, source: Source) -> None:
-    """Refuse what JSON could not hold, since the spec is stored in the manifest."""
+    """Refuse what JSON could not hold, since the spec is stored in the manifest.
+
+    Own data may be in memory: the manifest has only its shape.
+    """
 
     def children(path: KeyPath, value: object) -> Iterator[tuple[str | int, Any]]:
         if isinstance(value, list | tuple):
@@ -74,7 +87,18 @@ def check_plain_data(data: object, source: Source) -> None:
                 yield key, child
 
     plain = (Mapping, list, tuple, str, int, float, PathLike)
+    characters = 0
     for path, value in walk(data, children, source):
+        characters += sum(len(text) for text in (*path[-1:], value) if isinstance(text, str))
+        if characters > MAX_CHARACTERS:
+            cause = f"more than {MAX_CHARACTERS:,} characters once aliases are expanded"
+            raise source.error(path[:1], f"{cause}, which is the limit.")
+        if isinstance(value, str) and re.search(r"[\x00-\x08\x0e-\x1f\x7f-\x9f]", value):
+            raise source.error(path, f"{show(value)} holds a control character.")
+        if isinstance(value, int) and value.bit_length() > 63:
+            raise source.error(path, "the number is too large.")
+        if path[2:3] == ("dataset",) and isinstance(value, (*IN_MEMORY, OwnData)):
+            continue
         if isinstance(value, float) and not math.isfinite(value):
             raise source.error(path, f"must be a finite number, not {value}.")
         if value is not None and not isinstance(value, plain):
@@ -88,4 +112,6 @@ def show(value: object) -> str:
         return "an empty value"
     if isinstance(value, bool):
         return str(value).lower()
+    if isinstance(value, IN_MEMORY):
+        return "data in memory, which goes under `dataset: {file: ...}`"
     return f"the text {reprlib.repr(value)}" if isinstance(value, str) else reprlib.repr(value)

@@ -1,15 +1,41 @@
 """The shape of a spec. Names and options belong to plugins, so `resolve.plan` checks those."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
 from dmharness.contracts.options import Options
+from dmharness.data.own.entry import OwnData
 
 
 def _method_named(value: object) -> object:
     return {"method": value} if isinstance(value, str) else value
+
+
+def _form(value: object) -> str:
+    """Picks the member of a union, so that an error is about the form that was written."""
+    if isinstance(value, Mapping | OwnData):
+        return "<own>"
+    return "<list>" if isinstance(value, list | tuple) else "<name>"
+
+
+_Named = Annotated[str, Tag("<name>")]
+_Own = Annotated[OwnData, Tag("<own>")]
+_OneDataset = Annotated[
+    _Named | _Own,
+    Discriminator(_form, custom_error_type="string_type"),
+]
+_Several = Annotated[list[_OneDataset], Field(min_length=1), Tag("<list>")]
 
 
 class MethodEntry(Options):
@@ -28,20 +54,9 @@ class TaskEntry(Options):
     model_config = ConfigDict(extra="allow")
 
     task: str | Annotated[list[str], Field(min_length=1)]
-    dataset: str | Annotated[list[str], Field(min_length=1)]
+    dataset: Annotated[_Named | _Own | _Several, Discriminator(_form)]
     model: dict[str, Any] = Field(default_factory=dict)
     train: dict[str, Any] = Field(default_factory=dict)
-
-    @field_validator("dataset", mode="before")
-    @classmethod
-    def _refuse_own_files(cls, value: object) -> object:
-        items = value if isinstance(value, list | tuple) else [value]
-        if any(isinstance(item, dict) for item in items):
-            raise ValueError(
-                "your own data, as in `dataset: {file: ...}`, is not supported yet. Name a "
-                "dataset from `dmharness list`, or add a Dataset class with --add"
-            )
-        return value
 
 
 class Range(Options):

@@ -12,6 +12,7 @@ from typing import Any
 from dmharness.contracts.method import Method, NoMatching
 from dmharness.contracts.options import Tunable, declared_ranges
 from dmharness.contracts.task import Task
+from dmharness.data.own.entry import OwnData
 from dmharness.errors import PluginError, suggest
 from dmharness.registry import NAME_PATTERN, NAME_RULE, Catalogue, Kind, Registry
 from dmharness.spec.cells import Cell, Table
@@ -19,6 +20,7 @@ from dmharness.spec.document import KeyPath, Source, check_plain_data
 from dmharness.spec.loading import find_spec, read_yaml
 from dmharness.spec.models import MethodEntry, Spec, TaskEntry
 from dmharness.spec.naming import table_identity, table_names
+from dmharness.spec.own_datasets import OwnDatasets
 from dmharness.spec.sections import Section, Stated, effective_settings, float_options, stated_in
 from dmharness.spec.settings import ModelOptions, TrainOptions
 from dmharness.spec.validation import validate
@@ -50,7 +52,8 @@ def plan(
     named = {entry.method for entry in written.methods}
     added = [MethodEntry(method=name) for name in dict.fromkeys(added_methods) if name not in named]
     whole = written.model_copy(update={"methods": [*written.methods, *added]})
-    return Plan(whole, _Planner(whole, source, registry).cells())
+    own = OwnDatasets(Path(source.file or ".").parent, registry.datasets.providers)
+    return Plan(whole, _Planner(whole, source, registry, own).cells())
 
 
 def _read(spec: SpecLike, say: Callable[[str], None]) -> tuple[Spec, Source]:
@@ -81,6 +84,7 @@ class _Planner:
     spec: Spec
     source: Source
     registry: Registry
+    own: OwnDatasets
 
     def cells(self) -> tuple[Cell, ...]:
         rows = self._rows()
@@ -189,7 +193,11 @@ class _Planner:
             }
             for (name, key), choice in zip(axes, choices, strict=True):
                 stated[name][key] = choice
-            data = self._look_up(self.registry.datasets, dataset)
+            options = own.resolve(stated["task"])
+            if isinstance(dataset.value, OwnData):
+                data = self.own.dataset(dataset.value, options.values.model_dump())
+            else:
+                data = self._look_up(self.registry.datasets, dataset)
             defaults = {
                 name: {**task.defaults.get(name, {}), **data.defaults.get(name, {})}
                 for name in ("model", "train")
@@ -202,7 +210,7 @@ class _Planner:
             yield Table(
                 name="",
                 task=task,
-                options=own.resolve(stated["task"]),
+                options=options,
                 dataset=data,
                 model=model,
                 train=sections["train"].resolve(stated["train"], defaults["train"]),

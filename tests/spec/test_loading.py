@@ -80,6 +80,10 @@ BAD_FILES = {
     VALID + "model: " + "[" * 20 + "]" * 20: "nested more than 16 levels deep",
     VALID + "model: " + "[" * 20_000: "line 4: nested more than 16 levels deep",
     VALID + "model: &loop {hidden: *loop}": "nested more than 16 levels deep",
+    VALID + f"name: &a {'x' * 3000}\nmodel: [{'*a, ' * 100}]": "more than 256,000 characters",
+    VALID + "seeds: 0x" + "f" * 5000: "line 4, seeds: the number is too large",
+    VALID + r'"\e[2J": 1': r"unknown key '\x1b[2J'",
+    VALID + r'train: {precision: "\e[2J"}': "holds a control character",
     expanding("[", "]"): "more than 10,000 values once aliases are expanded",
     expanding("{<<: [", "]}"): "more than 10,000 values once aliases are expanded",
 }

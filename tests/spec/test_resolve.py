@@ -203,7 +203,12 @@ def task(**options):
         (task(dataset=["census", "lons"]), "dataset[1]: unknown dataset 'lons'. The nearest is"),
         (task(dataset=["census", 3]), "dataset[1]: must be text, not 3"),
         (task(dataset=[]), "dataset: the list is empty"),
-        (task(dataset={"file": "a.csv"}), "`dataset: {file: ...}`, is not supported yet"),
+        (task(dataset={"file": "a.csv", "lable": "y"}), "'lable'. The nearest is 'label'"),
+        (task(dataset={"label": "y"}), "dataset: the key 'file' is missing"),
+        (task(dataset=[{"file": 3}]), "dataset[0].file: must be a path"),
+        (task(dataset=[["census"]]), "dataset[0]: must be text"),
+        (task(dataset={"file": "a.csv", "encoding": "zip"}), "encoding: must be a text encoding"),
+        (task(dataset={"file": "a.csv", "separator": ";;"}), "separator: must be one character"),
         (task(site=[]), "site: the list is empty"),
         (task(sensitive=[]), "sensitive: the list is empty"),
         (

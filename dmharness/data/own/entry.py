@@ -1,0 +1,158 @@
+"""`dataset: {file: ...}` in a spec."""
+
+import codecs
+import os
+from pathlib import Path, PurePath
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pandas as pd
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
+
+from dmharness.contracts.options import Options
+from dmharness.errors import suggest
+
+IN_MEMORY = (pd.DataFrame, pd.Series, np.ndarray)
+SOURCE_KEYS = ("file", "test", "target")
+Kind = Literal["numeric", "categorical", "date"]
+
+
+def _as_text(value: object) -> object:
+    """YAML reads the name 2024 and the marker -999 as numbers."""
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+def _checked_source(value: Any) -> Any:
+    parts = value if isinstance(value, tuple | list) and len(value) == 2 else [value]
+    if all(isinstance(part, IN_MEMORY) for part in parts):
+        return tuple(parts) if len(parts) == 2 else value
+    if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
+        raise ValueError(
+            "must be a path or, in Python, a DataFrame, an array or a pair (features, labels)"
+        )
+    return value
+
+
+def _checked_label(value: Any) -> Any:
+    if not isinstance(value, str | pd.Series | np.ndarray | None):
+        raise ValueError("must be the name of one column or, in Python, an array of labels")
+    return value
+
+
+def _for_manifest(value: Any) -> str | None:
+    """Neither data nor this machine's folders belong in a file that gets published."""
+    if isinstance(value, tuple):
+        return " and ".join(str(_for_manifest(part)) for part in value)
+    if isinstance(value, IN_MEMORY):
+        return f"<{type(value).__name__} of {' x '.join(map(str, value.shape))}>"
+    path = PurePath(value)
+    return path.name if path.anchor else path.as_posix()
+
+
+def _label_for_manifest(value: Any) -> str | None:
+    return _for_manifest(value) if isinstance(value, IN_MEMORY) else value
+
+
+Text = Annotated[
+    str, BeforeValidator(_as_text), WithJsonSchema({"type": ["string", "number", "boolean"]})
+]
+Texts = Annotated[
+    tuple[Text, ...],
+    BeforeValidator(_as_list),
+    WithJsonSchema({"type": ["array", "string", "number"]}),
+]
+Source = Annotated[
+    Any,
+    AfterValidator(_checked_source),
+    PlainSerializer(_for_manifest, when_used="json-unless-none"),
+    WithJsonSchema({"type": "string"}),
+]
+Label = Annotated[
+    Any,
+    BeforeValidator(_as_text),
+    AfterValidator(_checked_label),
+    PlainSerializer(_label_for_manifest, when_used="json"),
+    WithJsonSchema({"type": ["string", "number"]}),
+]
+
+
+class Reading(Options):
+    """The keys that settle what a file leaves open."""
+
+    separator: Annotated[str, Field(pattern=r"^[\t !#-~]$")] | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
+    header: Annotated[int, Field(ge=0, le=1000)] | None = None
+    """The line with the column names, from 1. With 0 they are `column 1`, `column 2`..."""
+    sheet: Text | None = None
+    kinds: dict[str, Kind] = Field(default_factory=dict)
+    missing: Texts | None = None
+    day_first: bool | None = None
+    features: str | None = None
+    """The array of an .npz file that holds the inputs."""
+
+    @field_validator("separator", mode="before")
+    @classmethod
+    def _spell_tab(cls, separator: object) -> object:
+        separator = "\t" if separator in ("tab", r"\t") else separator
+        if isinstance(separator, str) and len(separator) != 1:
+            raise ValueError("must be one character, or `tab`")
+        return separator
+
+    @field_validator("encoding")
+    @classmethod
+    def _know_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError("must be a text encoding, such as utf-8, utf-16 or cp1252") from None
+        return encoding and codecs.lookup(encoding).name
+
+
+class OwnData(Reading):
+    """Your own data. Paths are relative to the spec."""
+
+    file: Source
+    label: Label = None
+    test: Source | None = None
+    target: Source | None = None
+    drop: Texts = ()
+    positive: Text | None = None
+    regression: bool | None = None
+    test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    image_size: Annotated[int, Field(ge=4, le=512)] | None = None
+    name: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, keys: object) -> object:
+        for key in keys if isinstance(keys, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {suggest(key, cls.model_fields)}")
+        return keys
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(**{key: getattr(self, key) for key in Reading.model_fields})
+
+    def within(self, folder: Path) -> "OwnData":
+        """With its paths taken from `folder`."""
+        sources = {key: getattr(self, key) for key in SOURCE_KEYS}
+        paths = {
+            key: folder / os.path.expanduser(source)
+            for key, source in sources.items()
+            if isinstance(source, str | os.PathLike)
+        }
+        return self.model_copy(update=paths)

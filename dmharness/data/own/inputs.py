@@ -1,0 +1,103 @@
+"""New rows for a saved model, cleaned by the code that cleaned its training rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pydantic import ValidationError
+
+from dmharness.data.own import arrays, images
+from dmharness.data.own.entry import Kind, Reading
+from dmharness.data.own.kinds import read_as
+from dmharness.data.own.names import absent, tidy
+from dmharness.data.own.sources import opening, read_further_table
+from dmharness.data.own.table import Habits
+from dmharness.errors import DataError
+
+_NO_KEYS: Mapping[str, Any] = MappingProxyType({})
+
+
+def stored_reading(reading: Reading, dates: Sequence[str], habits: Habits) -> dict[str, Any]:
+    """`Data.reading`: the keys that were stated, and what the training file showed."""
+    keys = reading.model_dump(mode="json", exclude_defaults=True, exclude={"kinds"})
+    return keys | {"kinds": dict.fromkeys(dates, "date"), "habits": asdict(habits)}
+
+
+def _restored(stored: Mapping[str, Any]) -> tuple[Reading, Habits]:
+    keys = dict(stored)
+    try:
+        habits = Habits(**keys.pop("habits", {}))
+        return Reading(**keys), habits
+    except (TypeError, ValidationError) as error:
+        raise DataError(f"The keys for reading the data are not valid: {tidy(error)}") from None
+
+
+def read_table_inputs(
+    source: str | PathLike[str] | pd.DataFrame | NDArray[Any],
+    columns: Mapping[str, Sequence[str] | None],
+    reading: Mapping[str, Any] = _NO_KEYS,
+) -> pd.DataFrame:
+    """Exactly `columns`, which maps each name to its known categories, or to None if numeric.
+
+    There is a row for each of the source's, in order. In a CSV file or a workbook, a row of empty
+    cells is none, with or without separators; nor are a title, totals and footnotes.
+    """
+    keys, habits = _restored(reading)
+    path_or_frame = _path_or_frame(source, list(columns), keys)
+    table = read_further_table(path_or_frame, keys, list(columns), habits)
+    found = table.find(columns)
+    values = {}
+    for name in columns:
+        if name not in found:
+            others = table.columns.keys() - found.values()
+            raise absent(name, others or table.columns, table.origin)
+    for name, known in columns.items():
+        kind: Kind = keys.kinds.get(name, "numeric") if known is None else "categorical"
+        values[name] = read_as(table.take(found[name]), kind, known or ()).values
+    return pd.DataFrame(values, index=pd.RangeIndex(len(table)), copy=False)
+
+
+def _path_or_frame(source: Any, names: list[str], keys: Reading) -> Path | pd.DataFrame:
+    if isinstance(source, pd.DataFrame):
+        return source
+    if isinstance(source, np.ndarray):
+        stored, origin = {"x": source}, "the array"
+    elif arrays.is_array_file(path := Path(source)):
+        stored, origin = arrays.read_archive(path), tidy(path.name)
+    else:
+        return path
+    features = arrays.features_in(stored, keys.features, origin)
+    if features.ndim != 2:
+        raise DataError(f"{origin} holds images, where a table is needed.")
+    return arrays.as_frame(stored, features, names)
+
+
+def read_array_inputs(
+    source: str | PathLike[str] | NDArray[Any],
+    shape: tuple[int, ...],
+    reading: Mapping[str, Any] = _NO_KEYS,
+) -> tuple[NDArray[np.float32], list[str] | None]:
+    """Rows of that `shape` and, for a folder of images, the name of each within the folder."""
+    keys, _ = _restored(reading)
+    if not isinstance(source, str | PathLike):
+        features, origin = np.asarray(source), "the array"
+    elif arrays.is_array_file(path := Path(source)):
+        origin = tidy(path.name)
+        features = arrays.features_in(arrays.read_archive(path), keys.features, origin)
+    else:
+        with opening(path):
+            if not path.is_dir() or len(shape) != 3 or shape[0] not in (1, 3):
+                needed = "an .npz file" + (" or a folder of images" if len(shape) == 3 else "")
+                raise DataError(f"{tidy(path.name)}: this model needs {needed}.")
+            files, _ = images.image_files(path)
+            names = [tidy(file.relative_to(path).as_posix()) for file in files]
+            return images.read_images(files, tuple(shape), tidy(path.name)), names
+    inputs = arrays.model_inputs(features, origin)
+    arrays.check_same_shape(inputs, shape, origin)
+    return inputs, None

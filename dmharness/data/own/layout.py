@@ -1,0 +1,99 @@
+"""Where the data lies in a sheet or a text file: below a title, above totals and footnotes."""
+
+import re
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import pyarrow.compute as pc
+
+from dmharness.data.own.names import counted, name_key, quoted, tidy
+from dmharness.data.own.table import Table, flags, is_text
+
+HEAD_ROWS = 60
+"""How far down the header is looked for."""
+FOOT_ROWS = 10
+
+_TOTAL = re.compile(r"(?i)((grand|sub) ?)?(totals?|sum|summe|gesamt|average|mean):?")
+_FOOTNOTE = re.compile(r"[#*`(].*|.*\w: .*|(\S+ ){3,}\S+")
+
+
+def header_names(row: Sequence[object]) -> list[str]:
+    """numpy.savetxt puts `# ` before the header."""
+    names = [tidy(cell) for cell in row]
+    return [names[0].removeprefix("# "), *names[1:]] if names else []
+
+
+def find_header(rows: Sequence[Sequence[object]], expected: Collection[str]) -> tuple[int, int]:
+    """The header's index, and how many of the expected names it has.
+
+    It is the first row with the most of them, among rows about as full as those below.
+    """
+    keys = set(map(name_key, expected))
+    named = [[name for name in header_names(row) if name] for row in rows]
+    sizes = [len(names) for names in named if names]
+    if not sizes:
+        return 0, 0
+    usual = np.median(sizes)
+    scores = [
+        (len(keys & set(map(name_key, names))) * (2 * len(names) >= usual), len(names) >= usual)
+        for names in named
+    ]
+    most = max(found for found, _ in scores)
+    if not most:
+        return scores.index(max(scores)), 0
+    # A title of one cell may be the label's name, and a data row may hold that name too.
+    candidates = [index for index, (found, _) in enumerate(scores) if found == most]
+    return next((index for index in candidates if len(named[index]) > 1), candidates[0]), most
+
+
+def trim(table: Table, header: Sequence[str]) -> None:
+    """Leave out what is no data: empty rows, nameless empty columns, repeated headers, totals."""
+    for (name, values), written in zip(list(table.columns.items()), header, strict=True):
+        if not written and _rows_equal(table, {name: ""}).sum() == len(values):
+            del table.columns[name]
+    titles = {name: name for name in table.columns if name in header}
+    empty = _rows_equal(table, dict.fromkeys(table.columns, ""))
+    repeats = _rows_equal(table, titles) & (len(titles) > 1)
+    for rows, noun in ((empty, "empty row"), (repeats, "repeated header")):
+        if rows.any():
+            table.notes.append(f"left out {counted(int(rows.sum()), noun)}")
+    data = ~(empty | repeats)
+    for row in np.flatnonzero(data)[: -FOOT_ROWS - 1 : -1]:
+        what = _footer(table, int(row))
+        if not what:
+            break
+        table.notes.append(f"left out {table.place(int(row))}, {what}")
+        data[row] = False
+    table.keep(data)
+
+
+def _rows_equal(table: Table, cells: dict[str, str]) -> "np.typing.NDArray[np.bool_]":
+    """Few rows are left after the first column, so the others cost next to nothing."""
+    rows = np.arange(len(table))
+    for name, text in cells.items():
+        if not len(rows):
+            break
+        values = table.columns[name]
+        values = values if len(rows) == len(table) else values.take(rows)
+        equal = flags(values.is_null()) & (not text)
+        if is_text(values):
+            equal |= flags(pc.equal(pc.utf8_trim_whitespace(values), text))
+        rows = rows[equal]
+    found = np.zeros(len(table), dtype=np.bool_)
+    found[rows] = True
+    return found
+
+
+def _footer(table: Table, row: int) -> str:
+    cells = {name: values[row].as_py() for name, values in table.columns.items()}
+    filled = {name: tidy(cell) for name, cell in cells.items() if cell is not None and tidy(cell)}
+    name, first = next(iter(filled.items()), ("", ""))
+    words = [text for text in filled.values() if re.search(r"[^\W\d_]{2}", text)]
+    if _TOTAL.fullmatch(first) and len(words) == 1:
+        what = "a row of totals"
+    elif len(filled) == 1 and len(cells) > 1 and _FOOTNOTE.fullmatch(first):
+        what = f"the note {quoted(first)}"
+    else:
+        return ""
+    # A value that other rows have too is data, and so is a table's only row.
+    return what if len(table) > 1 and _rows_equal(table, {name: first}).sum() <= 1 else ""

@@ -1,0 +1,78 @@
+"""Users' names and values: safe to print, and compared as people compare them."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+
+from dmharness.errors import DataError, suggest
+
+LONGEST_QUOTE = 60
+MOST_LISTED = 12
+
+_COLOUR_CODES_AND_INVISIBLES = re.compile(
+    r"\x1b\[[0-9;]*m|[\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
+)
+_SPACES_AND_CONTROLS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
+_WHOLE_NUMBER = re.compile(r"(-?)0*(\d{1,30}?)([.,]00?)?")
+_TYPOGRAPHY = str.maketrans("\u2018\u2019\u2013\u2212", "''--")
+
+
+def tidy(text: object) -> str:
+    """One line without control characters. All names pass here, so none can steer a terminal."""
+    visible = _COLOUR_CODES_AND_INVISIBLES.sub("", str(text))
+    return unicodedata.normalize("NFC", _SPACES_AND_CONTROLS.sub(" ", visible).strip())
+
+
+def quoted(text: object) -> str:
+    line = tidy(text)
+    return f"'{line[:LONGEST_QUOTE]}...'" if len(line) > LONGEST_QUOTE else f"'{line}'"
+
+
+def listed(items: Iterable[str], most: int = MOST_LISTED) -> str:
+    items = list(items)
+    rest = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return ", ".join([*items[:most], *rest])
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _folded(text: object) -> str:
+    return unicodedata.normalize("NFKC", tidy(text)).casefold().translate(_TYPOGRAPHY)
+
+
+def name_key(name: object) -> str:
+    """Equal for `Loan amount`, `loan_amount` and `LoanAmount`."""
+    return re.sub(r"[ _]|(?<=[^\W\d])-(?=[^\W\d])", "", _folded(name))
+
+
+def value_key(value: object) -> str:
+    """Equal for `Yes`, ` yes` and `yes.`, and for `7`, `7.0` and `007`."""
+    key = _folded(value)
+    key = key.removesuffix(".") or key
+    whole = _WHOLE_NUMBER.fullmatch(key)
+    return whole[1] + whole[2] if whole else key
+
+
+def match_names(wanted: Iterable[str], names: Collection[str], origin: str) -> dict[str, str]:
+    """Those of `wanted` that are among `names`, with their spelling there."""
+    wanted = list(wanted)
+    taken = set(map(tidy, wanted))
+    by_key: dict[str, list[str]] = {}
+    for name in names:
+        if name not in taken:
+            by_key.setdefault(name_key(name), []).append(name)
+    found = {}
+    for name in wanted:
+        matches = [tidy(name)] if tidy(name) in names else by_key.get(name_key(name), [])
+        if len(matches) > 1:
+            choices = " or ".join(map(quoted, matches))
+            raise DataError(f"{origin}: {quoted(name)} could be {choices}. Spell it exactly.")
+        if matches:
+            found[name] = matches[0]
+    return found
+
+
+def absent(name: str, names: Collection[str], origin: str, what: str = "column") -> DataError:
+    return DataError(f"{origin} has no {what} {quoted(name)}. {suggest(tidy(name), names)}")

@@ -1,0 +1,181 @@
+"""Cells as numbers, with decimal commas, thousands marks, signs and units."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dmharness.data.own.markers import no_number
+from dmharness.data.own.table import Cells, Floats, Mask, flags, is_text, matching
+
+SAMPLE = 500
+
+_DIGITS = {
+    ".": r"(\d*|[1-9]\d{0,2}([,' ]\d{3})+|[1-9]\d?(,\d\d)+,\d{3})(\.\d*)?",
+    ",": r"(\d*|[1-9]\d{0,2}([.' ]\d{3})+)(,\d*)?",
+}
+_NUMBER = (
+    r"(?P<opening>\(?)(?P<sign>[-+]?)(?P<currency>[A-Z]{0,2}\p{Sc}|) ?(?P<late_sign>-?)"
+    r"(?P<digits>[\d.,' ]*\d\.?)(?P<exponent>[eE][-+]?\d+|)"
+    r"(?P<unit> ?[%\p{Sc}]| [\pL\x{b0}][\pL/23]*|)(?P<closing>[-)]?)"
+)
+_INFINITY = r"(?i)[-+]?(inf|infinity|\x{221e})"
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """For each distinct cell of a column."""
+
+    values: Floats
+    """NaN if it is missing or a stray."""
+    strays: Mask
+    doubtful: Mask
+    """It reads in two ways, and nothing says which is meant."""
+
+
+def decimal_shown(text: pa.Array) -> str | None:
+    """The decimal mark that these cells prove: 1,5 and 1,234.5 prove one, and 1,234 does not."""
+    digits = pc.utf8_trim(text, " +-%$\u20ac\u00a3\u00a0")
+    point, comma = (matching(digits, _DIGITS[mark]) for mark in ".,")
+    # Most must be numbers, as a text column may hold a 1.5 or a 1,2 of another meaning.
+    has_digit = flags(pc.match_substring_regex(digits, r"\d"))
+    if 2 * (has_digit & (point | comma)).sum() <= has_digit.sum():
+        return None
+    return _majority((has_digit & point & ~comma).sum(), (has_digit & comma & ~point).sum())
+
+
+def _majority(points: int, commas: int) -> str | None:
+    return None if points == commas == 0 else "." if points >= commas else ","
+
+
+def plain_numbers(cells: Cells) -> Floats | None:
+    """The quick way, for a typed column or one that holds only bare numbers and gaps."""
+    kind = cells.values.type
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        return _floats(cells.values)
+    if not is_text(cells.values):
+        return None
+    reading, habits = cells.table.reading, cells.table.habits
+    head = cells.values.slice(0, SAMPLE)
+    mark = reading.decimal or decimal_shown(head) or habits.decimal
+    mark = mark or ("." if habits.separator in (",", "") else None)
+    gaps = pa.array(no_number(reading), kind)
+    # A cast that fails is slow, so each way of tidying is tried on the first cells first.
+    if not any(_cast(text) is not None for text in _tidied(head, mark, gaps)):
+        return None
+    for text in _tidied(cells.values, mark, gaps):
+        if _cast(text.slice(0, SAMPLE)) is not None and (values := _cast(text)) is not None:
+            return values
+    return None
+
+
+def _tidied(text: pa.ChunkedArray, mark: str | None, gaps: pa.Array) -> Iterator[pa.ChunkedArray]:
+    if mark != "." and pc.any(pc.match_substring(text, ".")).as_py():
+        return
+    if mark == ",":
+        text = pc.replace_substring(text, ",", ".")
+    yield text
+    text = pc.ascii_trim_whitespace(text)
+    yield pc.if_else(pc.is_in(text, gaps), None, text)
+
+
+def _cast(text: pa.ChunkedArray) -> Floats | None:
+    with suppress(pa.ArrowInvalid):
+        return _floats(text)
+    return None
+
+
+def _floats(values: pa.Array) -> Floats:
+    return np.asarray(values.cast(pa.float64(), safe=False))
+
+
+def parse_numbers(cells: Cells) -> Parsed:
+    distinct, reading, habits = cells.distinct, cells.table.reading, cells.table.habits
+    text = distinct.text
+    if not pc.all(pc.string_is_ascii(text)).as_py():
+        text = pc.replace_substring_regex(pc.utf8_normalize(text, "NFKC"), "[\u2212\u2013]", "-")
+        text = pc.replace_substring(text, "\u2019", "'")
+    present = ~distinct.among(no_number(reading))
+    rows = np.flatnonzero(present & matching(text, _NUMBER))
+    parts = pc.extract_regex(text.take(rows), f"^{_NUMBER}$")
+    digits, counts = parts.field("digits"), distinct.counts[rows]
+
+    fits = {mark: matching(digits, pattern) for mark, pattern in _DIGITS.items()}
+    shown = _majority(counts[fits["."] & ~fits[","]].sum(), counts[fits[","] & ~fits["."]].sum())
+    mark = reading.decimal or shown or habits.decimal
+    doubtful = np.zeros(len(text), dtype=np.bool_)
+    if mark is None:
+        # Where commas part the cells, nobody writes 1.234 for a thousand.
+        marks = "," if habits.separator in (",", "") else "[.,]"
+        doubtful[rows] = fits["."] & flags(pc.match_substring_regex(digits, marks))
+        mark = "."
+
+    bracketed = matching(parts.field("opening"), r"\(")
+    valid = fits[mark] & (bracketed == matching(parts.field("closing"), r"\)"))
+    valid &= _in_the_usual_unit(parts, counts * valid)
+    bare = pc.replace_substring_regex(digits, f"[^0-9{mark}]", "")
+    bare = _joined(pc.replace_substring(bare, ",", "."), parts.field("exponent"))
+    signs = _joined(*(parts.field(name) for name in ("sign", "late_sign", "closing")))
+    negative = matching(signs, ".*[-)].*")
+
+    values = np.full(len(text), np.nan)
+    values[rows[valid]] = _floats(bare.filter(valid)) * np.where(negative[valid], -1, 1)
+    values[present & matching(text, _INFINITY)] = np.inf
+    return Parsed(values, present & np.isnan(values), doubtful)
+
+
+def _joined(*parts: pa.Array) -> pa.Array:
+    return pc.binary_join_element_wise(*parts, pa.scalar("", parts[0].type))
+
+
+def _in_the_usual_unit(parts: pa.StructArray, counts: Floats) -> Mask:
+    """5 kg cannot be compared with 200 g, nor 12% with 0.12. $5 can with a bare 7."""
+    units = pc.utf8_trim_whitespace(_joined(parts.field("currency"), parts.field("unit")))
+    encoded = pc.utf8_lower(units).dictionary_encode()
+    names, codes = np.array(encoded.dictionary.to_pylist()), encoded.indices.to_numpy()
+    if len(names) < 2:
+        return np.ones(len(codes), dtype=np.bool_)
+    uses = np.bincount(codes, weights=counts)
+    allowed = np.arange(len(names)) == uses.argmax()
+    if names[uses.argmax()] != "%":
+        allowed |= names == ""
+    return np.asarray(allowed[codes])
+
+
+def checked_numbers(cells: Cells, values: Floats) -> Floats:
+    """Refuses infinity, and applies markers such as `missing: [-999]`."""
+    values = values + 0.0  # a copy, and without -0, which would change the fingerprint
+    for marker in cells.table.reading.missing or ():
+        with suppress(ValueError):
+            values[values == float(marker)] = np.nan
+    if np.isinf(values).any():
+        advice = "Correct it, or add `missing: [inf, -inf]`."
+        raise cells.error(np.isinf(values), f"is infinite. {advice}")
+    return values
+
+
+def spread_numbers(cells: Cells, parsed: Parsed) -> Floats:
+    """A number for each row, unless a cell is in doubt or is no number."""
+    codes = cells.distinct.codes
+    if parsed.strays.any():
+        raise cells.stray_error(parsed.strays, "number")
+    if parsed.doubtful.any():
+        raise cells.error(
+            parsed.doubtful[codes],
+            "could have a decimal mark or a thousands mark. "
+            'Say which mark is the decimal one: `decimal: "."` or `decimal: ","`.',
+        )
+    return checked_numbers(cells, parsed.values[codes])
+
+
+def read_numbers(cells: Cells) -> Floats:
+    """A column that must be numeric."""
+    if pa.types.is_boolean(cells.values.type):
+        return _floats(cells.values)
+    values = plain_numbers(cells)
+    if values is None:
+        return spread_numbers(cells, parse_numbers(cells))
+    return checked_numbers(cells, values)

@@ -1,0 +1,145 @@
+"""A table as it was written, before its cells are given a meaning."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from dmharness.data.own.entry import Reading
+from dmharness.data.own.names import match_names, quoted, tidy
+from dmharness.errors import DataError
+
+Mask = NDArray[np.bool_]
+Floats = NDArray[np.float64]
+
+
+def flags(values: pa.Array) -> Mask:
+    return np.array(pc.fill_null(values, False), dtype=np.bool_)
+
+
+def matching(text: pa.Array, pattern: str) -> Mask:
+    return flags(pc.match_substring_regex(text, f"^(?:{pattern})$"))
+
+
+def is_text(values: pa.Array) -> bool:
+    return bool(pa.types.is_string(values.type) or pa.types.is_large_string(values.type))
+
+
+@dataclass
+class Habits:
+    """How a file writes things, which settles a column that gives no clue of its own."""
+
+    separator: str = ""
+    decimal: str | None = None
+    day_first: bool | None = None
+
+
+@dataclass
+class Table:
+    origin: str
+    columns: dict[str, pa.ChunkedArray]
+    places: NDArray[np.int64]
+    """Each row's line or row number, as the user's editor shows it."""
+    reading: Reading
+    place_word: str = "row"
+    habits: Habits = field(default_factory=Habits)
+    notes: list[str] = field(default_factory=list)
+    repeated: frozenset[str] = frozenset()
+    """Names that the header has more than once."""
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def place(self, row: int) -> str:
+        return f"{self.place_word} {self.places[row]}"
+
+    def find(self, wanted: Iterable[str]) -> dict[str, str]:
+        return match_names(wanted, self.columns, self.origin)
+
+    def take(self, name: str) -> "Cells":
+        """Removes the column, so that its text is freed as soon as it has been read."""
+        return Cells(name, self.columns.pop(name), self)
+
+    def keep(self, rows: Mask) -> None:
+        if not rows.all():
+            self.places, chosen = self.places[rows], pa.array(rows)
+            for name, values in self.columns.items():
+                self.columns[name] = values.filter(chosen)
+
+
+def named_table(
+    origin: str,
+    header: Sequence[object],
+    columns: Sequence[pa.ChunkedArray],
+    places: NDArray[np.int64],
+    reading: Reading,
+) -> Table:
+    """An empty name becomes `column 3`, and the second `age` becomes `age (2)`."""
+    written = [tidy(name) or f"column {number}" for number, name in enumerate(header, start=1)]
+    uses = Counter(written)
+    named: dict[str, pa.ChunkedArray] = {}
+    copies: Counter[str] = Counter()
+    for name, values in zip(written, columns, strict=True):
+        unique = name
+        while unique in named or (unique != name and unique in uses):
+            copies[name] += 1
+            unique = f"{name} ({copies[name] + 1})"
+        named[unique] = values
+    return Table(origin, named, places, reading, repeated=frozenset(copies))
+
+
+@dataclass(frozen=True)
+class Distinct:
+    """A column by its distinct cells, so that each is looked at once."""
+
+    text: pa.Array
+    """Trimmed. An absent cell is the empty text."""
+    codes: NDArray[Any]
+    counts: NDArray[Any]
+
+    def among(self, markers: Iterable[str]) -> Mask:
+        lowered = pa.array([tidy(marker).lower() for marker in markers], self.text.type)
+        return flags(pc.is_in(pc.utf8_lower(self.text), lowered))
+
+
+@dataclass(frozen=True)
+class Cells:
+    name: str
+    values: pa.ChunkedArray
+    table: Table
+
+    @cached_property
+    def distinct(self) -> Distinct:
+        values = self.values
+        if pa.types.is_boolean(values.type):
+            values = pc.if_else(values, "True", "False")
+        encoded = pc.fill_null(values.cast(pa.large_string()), "").dictionary_encode()
+        encoded = encoded.combine_chunks()
+        codes = encoded.indices.to_numpy()
+        counts = np.bincount(codes, minlength=len(encoded.dictionary))
+        return Distinct(pc.utf8_trim_whitespace(encoded.dictionary), codes, counts)
+
+    def error(self, rows: Mask, cause: str) -> DataError:
+        """Names the first of `rows`. `cause` follows its value."""
+        row, count = int(rows.argmax()), int(rows.sum())
+        others = f" ({count:,} cells in all)" if count > 1 else ""
+        return DataError(
+            f"{self.table.origin}, {self.table.place(row)}, column {quoted(self.name)}{others}: "
+            f"{quoted(self.values[row].as_py())} {cause}"
+        )
+
+    def stray_error(self, strays: Mask, kind: str) -> DataError:
+        """For distinct cells that are not of the column's kind."""
+        rows = strays[self.distinct.codes]
+        value = quoted(self.values[int(rows.argmax())].as_py())
+        return self.error(
+            rows,
+            f"is not a {kind} like the others. Correct it, or add `missing: [{value}]` if it "
+            f"stands for no value, or `kinds: {{{quoted(self.name)}: categorical}}`.",
+        )
