@@ -100,7 +100,8 @@ class SavedModel:
 
     def read(self, data: Source) -> tuple[Features, Sequence[str] | None]:
         """The features as the model's own data was read, and for a folder, the images' names."""
-        source: Any = Path(data) if isinstance(data, str | os.PathLike) else data
+        as_given = isinstance(data, str | os.PathLike | pd.DataFrame)
+        source: Any = data if as_given else np.asarray(data)
         if isinstance(self._encoder, TableEncoder):
             return read_table_inputs(source, self._encoder.columns, self._reading), None
         return read_array_inputs(source, self._encoder.shape, self._reading)

@@ -53,7 +53,7 @@ class Packer:
             "options": self._model.options.model_dump(mode="json"),
             "sampled": self._model.sampled,
             "seed": seed,
-            "reading": dict(getattr(self._data, "reading", {})),
+            "reading": dict(self._data.reading),
             "input_shape": self._shape,
             "columns": encoder.columns if isinstance(encoder, TableEncoder) else None,
         }

@@ -73,11 +73,11 @@ def _train_and_evaluate(stack: Stack, data: Data, device: torch.device) -> list[
     stopping = trainer.fit()
     trained = time.perf_counter()
 
-    predictions = zip(
-        predict(trainer.model, validation, seeds), predict(trainer.model, test, seeds), strict=True
-    )
-    outcomes, slacks = [], trainer.slack_columns()
-    packer = Packer(trainer.model, data, problems, seeds) if stack.keep_models else None
+    model, slacks = trainer.model, trainer.slack_columns()
+    del trainer  # its batches would add to the peak of memory
+    predictions = zip(predict(model, validation, seeds), predict(model, test, seeds), strict=True)
+    outcomes = []
+    packer = Packer(model, data, problems, seeds) if stack.keep_models else None
     for index, (seed, splits) in enumerate(zip(seeds, predictions, strict=True)):
         if stopping.diverged[index] or not all(np.isfinite(s.logits).all() for s in splits):
             outcomes.append(Outcome(failure="training diverged: the loss turned NaN or infinite"))
@@ -85,8 +85,8 @@ def _train_and_evaluate(stack: Stack, data: Data, device: torch.device) -> list[
         task = prepared[seed].task
         columns = {"steps": int(stopping.steps[index]), **evaluate(task, problems[seed], *splits)}
         references = task.reference_metrics(*splits) if stack.with_references else {}
-        model = packer.pack(index, task.temperature(splits[0])) if packer else b""
-        outcomes.append(Outcome(columns | slacks[index], references, model=model))
+        packed = packer.pack(index, task.temperature(splits[0])) if packer else b""
+        outcomes.append(Outcome(columns | slacks[index], references, model=packed))
 
     # Replicas work side by side, so each is charged an equal share.
     timing = {
