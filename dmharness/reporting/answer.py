@@ -120,8 +120,11 @@ def _changes(standings: Standings, row: Row) -> list[str]:
     for column in _columns(standings, row, baseline):
         gain = held_out.gain(standings.report, row, baseline, column)
         if gain.over_seeds.count:
-            verb, size = "costs" if gain.value < 0 else "gains", with_margin(gain).lstrip("-")
-            changes.append(f"{verb} {size} in {inline(column.title)}")
+            size, title = with_margin(gain).lstrip("-"), inline(column.title)
+            if column.better == "higher":
+                changes.append(f"{'costs' if gain.value < 0 else 'gains'} {size} in {title}")
+            else:
+                changes.append(f"{'raises' if gain.value < 0 else 'lowers'} {title} by {size}")
     return changes
 
 

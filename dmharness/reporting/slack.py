@@ -6,7 +6,7 @@ from dmharness.reporting.wording import counted
 MARK = "‡"
 MEANING = (
     "Slack: the divergence that may remain above chance, which the method was given in place of "
-    "a weight. It is met if the excess on validation is within two standard errors of it, or less"
+    "a weight. It is met if the excess on validation is at most the slack plus two standard errors"
 )
 
 

@@ -167,8 +167,8 @@ def _notes(standings: Standings, body: Sequence[Sequence[Text]]) -> list[str]:
     for column in table.record.columns:
         meaning = standings.report.undefined.get(column.name)
         if table.lacks(column):
-            cause = f"it is undefined where {meaning}" if meaning else "no run has a value"
-            notes.append(f"{column.title} cannot be known from these results: {cause}")
+            cause = meaning or "no run has a value, so it cannot be known"
+            notes.append(f"{column.title} is unknown: {cause}")
         elif any(r.values(column.name).isna().any() for r in rows if r.competes or meaning):
             meaning = meaning or "the task gave no value"
             notes.append(f"{column.title} is undefined where {meaning}. Means leave such seeds out")

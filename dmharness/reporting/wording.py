@@ -56,7 +56,7 @@ def listed(items: Sequence[str]) -> str:
 def inline(title: str) -> str:
     """A column's title within a sentence: "Accuracy" loses its capital, and "ECE" does not."""
     first = title.partition(" ")[0]
-    return title[0].lower() + title[1:] if len(first) > 1 and first.istitle() else title
+    return title[0].lower() + title[1:] if first[1:].islower() else title
 
 
 def capitalised(text: str) -> str:

@@ -130,6 +130,6 @@ def test_a_figure_that_cannot_be_known_is_named_and_nothing_is_ranked_on_it(judg
     assert "target cannot be known" in text
     assert [(row[0], row[2]) for row in table.rows] == [("unranked", "unknown")] * 2
     assert "Not ranked" in table.caption
-    assert any(note.startswith("target cannot be known") for note in table.notes)
+    assert any(note.startswith("target is unknown: ") for note in table.notes)
     assert [len(figure.panels[0]) for figure in standings.report.figures()] == [1]
     assert len(standings.report.divergence_figure().panels) == 1

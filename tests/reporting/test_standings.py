@@ -56,6 +56,12 @@ def test_recommendation_follows_validation_and_is_reported_on_test(judge):
     )
 
 
+@pytest.mark.parametrize(("test", "verb"), [(0.4, "lowers"), (0.6, "raises")])
+def test_a_change_in_a_loss_is_given_with_its_direction(judge, test, verb):
+    standings = judge({"erm": run(0.5), "a": run(test, 0.2)}, better="lower")
+    assert f"it {verb} score by 0.1000" in plain(answer(standings))
+
+
 @pytest.mark.parametrize("gain", [0.0005 + JITTER, -0.1 + JITTER, 0.0])
 def test_without_a_significant_gain_no_method_is_recommended(judge, gain):
     standings = judge({"erm": run(0.5), "a": run(0.9, gain)})
