@@ -1,5 +1,6 @@
 """`run` and `leaderboard`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -29,22 +30,32 @@ def run(
         list[str] | None,
         typer.Option(metavar="GLOB", help="Train only this task, dataset, method or table/method."),
     ] = None,
+    cluster: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Train on a Dask cluster, such as tcp://HOST:8786."),
+    ] = None,
+    time_limit: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="Fail a cell if one of its stacks takes longer."),
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the cells, estimate the time, and stop.")
     ] = False,
 ) -> None:
     """Tune, train and evaluate every cell of a spec, and write its leaderboard."""
-    from rich.console import Console
-
-    from dmharness.execution.runner import Run
-
-    job = Run(spec, add or [], only or [], Console(stderr=True))
-    if dry_run:
-        for line in job.preview(data_dir, jobs, device):
-            typer.echo(line)
-        return
     try:
-        finished = job.execute(out, data_dir, jobs, device)
+        from rich.console import Console
+
+        from dmharness.execution.placement import Placement
+        from dmharness.execution.runner import Run
+
+        placement = Placement(jobs, device, cluster, time_limit, in_process=_is_traced())
+        job = Run(spec, add or [], only or [], Console(stderr=True))
+        if dry_run:
+            for line in job.preview(data_dir, placement):
+                typer.echo(line)
+            return
+        finished = job.execute(out, data_dir, placement)
     except KeyboardInterrupt:
         typer.echo(
             "Stopped. Finished runs are saved: the same command goes on from here.", err=True
@@ -65,13 +76,26 @@ def leaderboard(
     ] = False,
 ) -> None:
     """Render the leaderboard from stored results, without training."""
+    from dmharness.execution import output
     from dmharness.reporting import leaderboard as pages
 
+    if output.is_interrupted(folder):
+        if check:
+            exit_on([f"A run was stopped as it wrote {folder}. Without --check, this mends it."])
+        with output.claim(folder):
+            typer.echo("Put in place the results of a run that was stopped.", err=True)
     if check:
         exit_on(pages.check(folder))
         typer.echo(f"{folder} is complete and up to date.")
     else:
         print_leaderboard(pages.write(folder), folder)
+
+
+def _is_traced() -> bool:
+    """A debugger or a profiler sees only this process."""
+    monitoring = getattr(sys, "monitoring", None)
+    monitored = monitoring is not None and any(map(monitoring.get_tool, range(3)))
+    return monitored or sys.gettrace() is not None or sys.getprofile() is not None
 
 
 def print_leaderboard(answer: list[str], folder: Path) -> None:

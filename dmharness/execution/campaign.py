@@ -4,17 +4,14 @@ import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 
-import torch
-
 from dmharness.contracts.task import Problem
-from dmharness.execution.tuning import propose
+from dmharness.execution.hardware import Card
+from dmharness.execution.tuning import TRIALS_PER_STACK, propose
 from dmharness.execution.work import Outcome, Stack
 from dmharness.records import Role
 from dmharness.spec.cells import Cell, Hyperparameters
 from dmharness.training.loop import Replica
 
-TRIALS_PER_STACK = 8
-"""On every device, because a round's size is part of the search."""
 SEEDS_PER_STACK = 5
 MOST_SEEDS_ON_A_GPU = 32
 GPU_BYTES_PER_REPLICA = 256 << 20
@@ -24,16 +21,15 @@ TUNING_SEED = 1_000_003
 so that the luck of the selected trial does not reach the final validation scores."""
 
 
-def seeds_per_stack(problem: Problem, device: torch.device) -> int:
+def seeds_per_stack(problem: Problem, card: Card | None) -> int:
     """A CPU gains nothing past a few replicas. A GPU takes as many as fit in half its memory."""
-    if device.type != "cuda":
+    if card is None:
         return SEEDS_PER_STACK
     # Each seed has its own copy of the data, and two while they are being joined.
     needed = GPU_BYTES_PER_REPLICA + 2 * (
         problem.train.inputs.nbytes + problem.validation.inputs.nbytes
     )
-    available: int = torch.cuda.get_device_properties(device).total_memory // 2
-    return max(1, min(MOST_SEEDS_ON_A_GPU, available // needed))
+    return max(1, min(MOST_SEEDS_ON_A_GPU, card.memory // 2 // needed))
 
 
 @dataclass(frozen=True)
@@ -77,6 +73,15 @@ class Campaign:
         oracle = self.has_oracle and self.planned_trials > 0
         return self.planned_trials + self.seeds * (1 + oracle + len(self.oracle_data))
 
+    @property
+    def is_tuning(self) -> bool:
+        return len(self.trials) < self.planned_trials
+
+    @property
+    def runs_in_sequence(self) -> int:
+        """What is left, less the final stacks that can run beside the first one."""
+        return self.planned_trials - len(self.trials) + min(self.seeds, self.seeds_per_stack)
+
     def stages(self) -> Generator[list[Stack], list[list[Outcome]], None]:
         """Yields stacks that can run side by side, is sent their outcomes, and fills `rows`."""
         cell = self.cell
@@ -85,8 +90,8 @@ class Campaign:
             proposals = propose(cell.search_space, history, min(remaining, TRIALS_PER_STACK))
             (outcomes,) = yield [Stack(cell, tuple(Replica(TUNING_SEED, p) for p in proposals))]
             self.trials.extend(map(Trial, proposals, outcomes))
-            if outcomes[0].log:
-                self.rows.append(Row(cell.label, cell.role, outcomes=outcomes[:1] * self.seeds))
+            if errors := [outcome for outcome in outcomes if outcome.log]:
+                self.rows.append(Row(cell.label, cell.role, outcomes=errors[:1] * self.seeds))
                 return
 
         selected = self._best(cell.role, "selection_score")
@@ -96,7 +101,7 @@ class Campaign:
             selected.outcomes = [Outcome(failure=f"every trial failed; {cause}")] * self.seeds
             return
 
-        work = self._final_stacks(selected, with_references=cell.role == "baseline")
+        work = self._final_stacks(selected, selected=True)
         if self.has_oracle and self.trials:
             oracle = self._best("oracle", "oracle_score")
             self.rows.append(oracle)
@@ -120,9 +125,13 @@ class Campaign:
         return Row(self.cell.label, role, best, self.trials[best].hyperparameters)
 
     def _final_stacks(
-        self, row: Row, *, with_references: bool = False, oracle_data: str = ""
+        self, row: Row, *, selected: bool = False, oracle_data: str = ""
     ) -> list[tuple[Row, Stack]]:
         replicas = tuple(Replica(seed, row.hyperparameters) for seed in range(self.seeds))
         width = self.seeds_per_stack
         blocks = (replicas[first : first + width] for first in range(0, self.seeds, width))
-        return [(row, Stack(self.cell, block, with_references, oracle_data)) for block in blocks]
+        with_references = selected and self.cell.role == "baseline"
+        return [
+            (row, Stack(self.cell, block, with_references, oracle_data, keep_models=selected))
+            for block in blocks
+        ]

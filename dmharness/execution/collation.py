@@ -1,21 +1,18 @@
 """From the outcomes of cells to the rows of results.csv and trials.csv, and their records."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import torch
 
 from dmharness.contracts.task import Problem, Split
 from dmharness.execution.campaign import TUNING_SEED, Campaign, Row, seeds_per_stack
+from dmharness.execution.hardware import Hardware
+from dmharness.execution.sheets import Line, inert
 from dmharness.execution.work import Outcome
 from dmharness.records import CellRecord, Role, TableRecord
 from dmharness.spec.cells import Cell, Hyperparameters, Table
-from dmharness.training import precision
-
-Line = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ def cell_record(cell: Cell, **fields: Any) -> CellRecord:
 
 def skipped(cell: Cell, seeds: int) -> CellReport:
     state = {"status": "skipped", "reason": cell.skip_reason}
-    lines = [_line(cell, cell.label, cell.role, seed) | state for seed in range(seeds)]
+    lines = [inert(_line(cell, cell.label, cell.role, seed) | state) for seed in range(seeds)]
     return CellReport([cell_record(cell, **state)], lines)
 
 
@@ -84,16 +81,16 @@ def finished(campaign: Campaign) -> CellReport:
             **_trained(cell, own, TUNING_SEED, trial.hyperparameters, trial.outcome),
         }
         report.trials.append({k: v for k, v in line.items() if k not in {*curves, "method.weight"}})
-    return report
+    return CellReport(report.records, [*map(inert, report.results)], [*map(inert, report.trials)])
 
 
-def table_record(table: Table, problem: Problem | None, device: torch.device) -> TableRecord:
+def table_record(table: Table, problem: Problem | None, hardware: Hardware) -> TableRecord:
     """Without its cells. `problem` is None if the table's data was not loaded."""
 
     def rows_by_group(split: Split, names: Sequence[str]) -> dict[str, int]:
         return dict(zip(names, np.bincount(split.groups).tolist(), strict=True))
 
-    task, train = table.default_task(), table.train.values
+    task = table.default_task()
     return TableRecord(
         name=table.name,
         task=table.task.name,
@@ -101,23 +98,16 @@ def table_record(table: Table, problem: Problem | None, device: torch.device) ->
         site=table.site,
         options=table.options.values.model_dump(mode="json"),
         model=table.model.model_dump(mode="json"),
-        train=train.model_dump(mode="json") | {"precision": precision.of_table(table, device)},
+        train=table.train.values.model_dump(mode="json"),
         selection_rule=task.selection_rule(),
         columns=list(task.columns_for(problem)),
         references=dict(task.references_for(problem)),
         validation_rows=rows_by_group(problem.validation, problem.groups) if problem else {},
         test_rows=rows_by_group(problem.test, problem.groups) if problem else {},
         facts=dict(problem.facts) if problem else {},
-        seeds_per_stack=seeds_per_stack(problem, device) if problem else 0,
+        seeds_per_stack=seeds_per_stack(problem, hardware.card) if problem else 0,
         cells=[],
     )
-
-
-def as_frame(lines: Iterable[Line], leading: Sequence[str]) -> pd.DataFrame:
-    """The leading columns, then hyperparameters, then other metrics."""
-    frame = pd.DataFrame(list(lines), dtype=object)
-    others = sorted(set(frame) - set(leading), key=lambda name: ("." not in str(name), name))
-    return frame.reindex(columns=[*leading, *others])
 
 
 def _line(cell: Cell, label: str, role: Role, seed: int) -> Line:

@@ -1,24 +1,23 @@
-"""The output folder: claiming it, writing results to it, and keeping what earlier runs left."""
+"""The output folder: claiming it, and replacing its results all at once. Nothing imports torch."""
 
-import csv
 import json
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
-import pandas as pd
 from filelock import FileLock, Timeout
 
 from dmharness import records
 from dmharness.errors import UserError
-from dmharness.execution.collation import CellReport, Line, as_frame, cell_record
-from dmharness.execution.store import write_atomically
-from dmharness.records import Manifest, TableRecord
-from dmharness.reporting import results
-from dmharness.spec.cells import Cell
+from dmharness.execution.disk import refuse_newer_format, write_atomically, writing_to
 
 RUNS_FOLDER = "runs"
-_OWN_FILES = (records.MANIFEST_FILE, records.RESULTS_FILE, records.TRIALS_FILE)
+EARLIER_FOLDER = "earlier"
+ORIGINS_FILE = "origins.json"
+OWN_FILES = (records.RESULTS_FILE, records.TRIALS_FILE, ORIGINS_FILE, records.MANIFEST_FILE)
+"""In the order in which they are put in place."""
 
 
 @contextmanager
@@ -37,91 +36,81 @@ def claim(folder: Path) -> Iterator[Path]:
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None
     try:
-        (runs / ".gitignore").write_text("*\n")
+        with writing_to(folder):
+            _hide_from_git(runs)
+            _put_in_place(folder)
         yield runs
     finally:
         lock.release()
 
 
-def _refuse_foreign_files(folder: Path) -> None:
+def is_interrupted(folder: Path) -> bool:
+    """Whether a run was killed while it replaced the results. `claim` finishes that."""
+    return (_ready(folder) / records.MANIFEST_FILE).exists()
+
+
+def publish(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Until all the new files are on disk the old ones stay; from then on, the new ones count."""
+    if all((folder / n).is_file() and (folder / n).read_bytes() == c for n, c in files.items()):
+        return
+    with writing_to(folder):
+        _ready(folder).mkdir(exist_ok=True)
+        for name in OWN_FILES:
+            write_atomically(_ready(folder) / name, files[name])
+        _put_in_place(folder)
+
+
+def set_aside(folder: Path) -> Path:
+    """Copy the results to a folder of their own, which `dmharness leaderboard` can render."""
+    with writing_to(folder):
+        copy = folder / RUNS_FOLDER / EARLIER_FOLDER
+        shutil.rmtree(copy, ignore_errors=True)
+        copy.mkdir()
+        _hide_from_git(copy)
+        for name in OWN_FILES:
+            if (folder / name).exists():
+                write_atomically(copy / name, (folder / name).read_bytes())
+        (folder / EARLIER_FOLDER).mkdir(exist_ok=True)
+        places = (folder / EARLIER_FOLDER / str(number) for number in count(1))
+        return copy.rename(next(place for place in places if not place.exists()))
+
+
+def _ready(folder: Path) -> Path:
+    return folder / RUNS_FOLDER / "ready"
+
+
+def _put_in_place(folder: Path) -> None:
+    if is_interrupted(folder):
+        # Without a manifest no reader takes old and new files for one set.
+        (folder / records.MANIFEST_FILE).unlink(missing_ok=True)
+        for name in OWN_FILES:
+            if (_ready(folder) / name).exists():
+                (_ready(folder) / name).replace(folder / name)
+    shutil.rmtree(_ready(folder), ignore_errors=True)
+
+
+def _hide_from_git(folder: Path) -> None:
+    if not (folder / ".gitignore").exists():
+        write_atomically(folder / ".gitignore", b"*\n")
+
+
+def read_json(path: Path) -> object:
+    """None if the file is absent or damaged. Raises UserError if its format is newer."""
     try:
-        version = json.loads((folder / records.MANIFEST_FILE).read_bytes())["format"]
-    except (OSError, ValueError, KeyError, TypeError):
-        version = None
-    if isinstance(version, int) and version > records.FORMAT_VERSION:
-        raise UserError(f"{folder} holds results in a newer format, {version}. Upgrade dmharness.")
-    ours = version == records.FORMAT_VERSION or (folder / RUNS_FOLDER / "lock").exists()
-    if not ours and (taken := [n for n in ("README.md", *_OWN_FILES) if (folder / n).exists()]):
+        stored = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    refuse_newer_format(stored, records.FORMAT_VERSION, path)
+    return stored
+
+
+def _refuse_foreign_files(folder: Path) -> None:
+    manifest = read_json(folder / records.MANIFEST_FILE)
+    ours = isinstance(manifest, dict) and {"format", "tables"} <= set(manifest)
+    if ours or (folder / RUNS_FOLDER / "lock").exists():
+        return
+    if taken := [name for name in ("README.md", *OWN_FILES) if (folder / name).exists()]:
         raise UserError(
             f"{folder / taken[0]} was not written by dmharness, and a run would replace it. "
             "Choose another folder with --out."
         )
-
-
-def write(folder: Path, manifest: Manifest, reports: Sequence[CellReport]) -> None:
-    tables = {
-        records.RESULTS_FILE: as_frame(
-            (line for report in reports for line in report.results), records.RESULT_COLUMNS
-        ),
-        records.TRIALS_FILE: as_frame(
-            (line for report in reports for line in report.trials), records.TRIAL_COLUMNS
-        ),
-    }
-    for name, frame in tables.items():
-        write_atomically(folder / name, frame.map(_tidy).to_csv(index=False, lineterminator="\n"))
-    write_atomically(folder / records.MANIFEST_FILE, manifest.model_dump_json(indent=1) + "\n")
-
-
-def _tidy(value: object) -> object:
-    return "" if value != value else f"{value:.8g}" if isinstance(value, float) else value
-
-
-def read_results(folder: Path) -> pd.DataFrame:
-    # Left to guess, pandas would turn a method named 007 or NA into a number.
-    text = dict.fromkeys(results.TEXT_COLUMNS, str)
-    frame = pd.read_csv(
-        folder / records.RESULTS_FILE, dtype=text, keep_default_na=False, na_values=[""]
-    )
-    return frame.fillna(dict.fromkeys(text, ""))
-
-
-def _settings(table: TableRecord) -> object:
-    """Less the precision, which differs between machines that run one spec."""
-    return table.options, table.model, table.train | {"precision": None}
-
-
-class Earlier:
-    """The results already in a folder. They stand in for the cells that `--only` leaves out."""
-
-    def __init__(self, folder: Path) -> None:
-        self.manifest = results.load(folder)[0]
-        self._results, self._trials = (
-            list(csv.DictReader((folder / name).read_text("utf-8-sig").splitlines(keepends=True)))
-            for name in (records.RESULTS_FILE, records.TRIALS_FILE)
-        )
-
-    def table(self, name: str) -> TableRecord | None:
-        return next((table for table in self.manifest.tables if table.name == name), None)
-
-    def has_rows(self, cell: Cell) -> bool:
-        return any(f"{line['table']}/{line['method']}" == cell.name for line in self._results)
-
-    def report(self, cell: Cell, now: TableRecord, seeds: int, trials: int) -> CellReport | None:
-        """The cell's stored rows, if they were made with the settings that it has now."""
-        then = self.table(now.name)
-        if then is None or _settings(then) != _settings(now):
-            return None
-        labels = {cell.label, *(then.references if cell.role == "baseline" else ())}
-        kept = [record for record in then.cells if record.method in labels]
-        if not kept or (self.manifest.seeds, self.manifest.trials) != (seeds, trials):
-            return None
-        wanted = cell_record(cell, status="ok")
-        if (kept[0].options, kept[0].search) != (wanted.options, wanted.search):
-            return None
-
-        def own(lines: list[Line]) -> list[Line]:
-            return [
-                line for line in lines if line["table"] == now.name and line["method"] in labels
-            ]
-
-        return CellReport(kept, own(self._results), own(self._trials))

@@ -9,19 +9,20 @@ from statistics import fmean
 from rich import progress
 from rich.console import Console
 
-from dmharness.execution.work import Stack
-
 
 def _table_of(cell: str) -> str:
     return cell.rpartition("/")[0]
 
 
 class Progress:
-    def __init__(self, runs: Mapping[str, int], workers: int, console: Console) -> None:
+    def __init__(self, runs: Mapping[str, int], console: Console) -> None:
         """`runs` is the most runs that each cell may need, by the cell's name."""
-        self._left, self._done = Counter(runs), Counter[str]()
-        self._costs: dict[str, list[float]] = defaultdict(list)
-        self._workers, self._console = workers, console
+        self._left: dict[str, Counter[str]] = defaultdict(Counter)
+        for cell, most in runs.items():
+            self._left[_table_of(cell)][cell] = most
+        self._done = Counter[str]()
+        self._costs: dict[str, dict[str, float]] = defaultdict(dict)
+        self._console, self._estimate = console, ""
         self._trained, self._started = 0, time.monotonic()
         self.bars = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
@@ -31,51 +32,55 @@ class Progress:
             console=console,
             disable=not console.is_terminal,
         )
-        names = [*dict.fromkeys(map(_table_of, runs)), ""]
-        self._bar_of = {name: self.bars.add_task(name or "all runs", note="") for name in names}
-        self._redraw()
+        totals = {table: left.total() for table, left in self._left.items()}
+        self._bar_of = {
+            name: self.bars.add_task(name or "all runs", total=total, note="")
+            for name, total in (totals | {"": sum(runs.values())}).items()
+        }
 
-    def advance(self, stack: Stack, seconds: float | None) -> None:
-        """`seconds` is None for a stack that was found stored."""
-        cell, runs = stack.cell.name, len(stack.replicas)
-        self._left[cell] -= runs
-        self._done[cell] += runs
+    def advance(self, cell: str, runs: int, seconds: float | None, workers: int = 1) -> None:
+        """`seconds` is None for runs that were found stored."""
+        table = _table_of(cell)
+        self._left[table][cell] -= runs
+        self._done[table] += runs
         if seconds is not None:
             self._trained += runs
-            self._costs[cell].append(seconds / runs)
+            costs = self._costs[table]
+            costs[cell] = min(seconds / runs, costs.get(cell, seconds))
+            left = timedelta(seconds=round(self._worker_seconds() / max(1, workers)))
+            self._estimate = f"about {left} left"
             if not self._console.is_terminal:
-                count = f"{self._done.total()}/{self._done.total() + self._left.total()}"
-                line = f"[{count}] {cell}: {runs} runs in {seconds:.1f} s, {self._estimate()}"
+                count = "{}/{}".format(*self._count(""))
+                line = f"[{count}] {cell}: {runs} runs in {seconds:.1f} s, {self._estimate}"
                 self._console.out(line, highlight=False)
-        self._redraw()
+        self._redraw(table)
 
     def finish(self, cell: str) -> None:
-        self._left[cell] = 0
-        self._redraw()
+        self._left[_table_of(cell)][cell] = 0
+        self._redraw(_table_of(cell))
 
     def summary(self) -> str:
         elapsed = timedelta(seconds=round(time.monotonic() - self._started))
         stored = self._done.total() - self._trained
         return f"Trained {self._trained} runs in {elapsed}; {stored} were already stored."
 
-    def _estimate(self) -> str:
+    def _worker_seconds(self) -> float:
         """Cells differ a hundredfold in cost, so each is judged by its own runs once it has any."""
-        known = {cell: min(costs) for cell, costs in self._costs.items()}
-        if not known:
-            return ""
+        usual = fmean([cost for costs in self._costs.values() for cost in costs.values()])
+        total = 0.0
+        for table, left in self._left.items():
+            costs = self._costs[table]
+            alike = fmean(costs.values()) if costs else usual
+            total += sum(costs.get(cell, alike) * runs for cell, runs in left.items())
+        return total
 
-        def cost(cell: str) -> float:
-            alike = [known[other] for other in known if _table_of(other) == _table_of(cell)]
-            return known.get(cell) or fmean(alike or known.values())
+    def _count(self, table: str) -> tuple[int, int]:
+        """Runs done, and in all. The table with no name stands for every one."""
+        tables = [table] if table else list(self._left)
+        done = sum(self._done[each] for each in tables)
+        return done, done + sum(self._left[each].total() for each in tables)
 
-        seconds = sum(cost(cell) * runs for cell, runs in self._left.items()) / self._workers
-        return f"about {timedelta(seconds=round(seconds))} left"
-
-    def _redraw(self) -> None:
-        for name, bar in self._bar_of.items():
-            cells = [cell for cell in self._left if name in ("", _table_of(cell))]
-            done = sum(self._done[cell] for cell in cells)
-            total = done + sum(self._left[cell] for cell in cells)
-            self.bars.update(
-                bar, completed=done, total=total, note="" if name else self._estimate()
-            )
+    def _redraw(self, table: str) -> None:
+        for name, note in ((table, ""), ("", self._estimate)):
+            done, total = self._count(name)
+            self.bars.update(self._bar_of[name], completed=done, total=total, note=note)

@@ -1,16 +1,11 @@
 """Digests of the code that a result depends on, so that a stored one is never stale."""
 
-import ast
 import hashlib
-import importlib.util
 import io
 import sys
-import sysconfig
 import uuid
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable, Sequence
 from importlib import metadata
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -18,40 +13,88 @@ import cloudpickle
 from pydantic import BaseModel
 from torch import Tensor
 
-from dmharness.errors import PluginError
+from dmharness.added import AddedFile
+from dmharness.execution.shipment import Shipment
+from dmharness.execution.sources import Sources
+from dmharness.spec.cells import Cell
 
-LIBRARIES = ("dmharness", "torch", "numpy", "numba", "scipy", "pandas", "scikit-learn", "optuna")
-_LIBRARY_FOLDERS = {Path(sysconfig.get_path(kind)) for kind in ("stdlib", "purelib", "platlib")}
-
-_first_seen: dict[str, tuple[object, bytes]] = {}
-"""By module: its spec, which a reload replaces, and its source at the time."""
-
-
-def library_versions() -> dict[str, str]:
-    versions = {name: metadata.version(name) for name in LIBRARIES}
-    return {"python": sys.version.split()[0], **versions}
+LIBRARIES = ("dmharness", "torch", "numpy", "numba", "scipy", "pandas", "scikit-learn")
+_NUMERICAL_CORE = (
+    "dmharness.execution.workers",
+    # A plugin reaches these as attributes of the package, with no import that could be followed.
+    "dmharness.divergences",
+    "dmharness.metrics",
+)
 
 
-def code_digest(definition: Callable[..., object]) -> str:
-    """Covers a class or function, and the source or version of every module that it leads to."""
+class Code:
+    """All the code of a run, as it was when the run began."""
+
+    def __init__(self, added: Sequence[AddedFile]) -> None:
+        self._added = added
+        self._digests: dict[object, str] = {}
+        self._all = self._sources()
+        for name in _NUMERICAL_CORE:
+            self._all.follow(name)
+        self._all.libraries |= {name: metadata.version(name) for name in LIBRARIES}
+        self._core = _digest(repr(sys.version_info[:2]).encode(), self._all)
+
+    def digests(self, cell: Cell) -> list[str]:
+        """Those of the core, and of each plugin that takes part in training the cell."""
+        plugins = (cell.method, cell.table.task, cell.table.encoder)
+        return [self._core, *(self.digest(plugin) for plugin in plugins if plugin)]
+
+    def digest(self, plugin: Callable[..., object]) -> str:
+        """Covers a class, and the source or version of every module that it leads to."""
+        if plugin not in self._digests:
+            description, modules = _describe(plugin)
+            sources = self._sources()
+            sources.follow_plugin(plugin.__module__)
+            for name in modules:
+                sources.follow(name)
+            self._digests[plugin] = _digest(description, sources)
+            self._all.modules |= sources.modules
+            self._all.libraries |= sources.libraries
+        return self._digests[plugin]
+
+    def versions(self) -> dict[str, str]:
+        """Of the libraries that the digests so far cover, and of the one that tunes."""
+        versions = self._all.libraries | {"optuna": metadata.version("optuna")}
+        leading = {name: versions[name] for name in LIBRARIES}
+        return {"python": sys.version.split()[0]} | leading | dict(sorted(versions.items()))
+
+    def shipment(self, cells: Sequence[Cell]) -> Shipment:
+        """What a worker needs to train these cells."""
+        imported = self._sources()
+        for cell in cells:
+            self.digests(cell)
+            imported.follow(cell.table.dataset.__module__)
+        for file in self._added:
+            imported.follow_imports(file.source)
+        modules = imported.modules | self._all.modules
+        return Shipment.of(modules, self._all.libraries, self._added)
+
+    def _sources(self) -> Sources:
+        return Sources({file.path: file.source for file in self._added})
+
+
+def _digest(description: bytes, sources: Sources) -> str:
+    parts = [description, repr(sorted(sources.libraries.items())).encode()]
+    parts += [source.text for _, source in sorted(sources.modules.items())]
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+
+
+def _describe(plugin: Callable[..., object]) -> tuple[bytes, set[str]]:
+    """Bytes that change with the plugin's definition, and the modules that it names."""
     described = io.BytesIO()
     describer = _Describer(described)
     try:
-        wrapped = [getattr(definition, name, None) for name in ("function", "build")]
-        describer.dump((definition, wrapped))
-        description = described.getvalue()
+        describer.dump((plugin, [getattr(plugin, name, None) for name in ("function", "build")]))
     except Exception:
         # It holds something like an open file. With no source either, no change could be seen.
-        description = definition.__qualname__.encode()
-        if not _has_source(definition):
-            description = uuid.uuid4().bytes
-
-    contents: dict[str, bytes] = {}
-    own_packages = {"dmharness", definition.__module__.partition(".")[0]}
-    for module in describer.modules:
-        _collect(module, own_packages, contents)
-    parts = [description, *sorted(contents.values())]
-    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+        name = plugin.__qualname__.encode()
+        return name if _has_source(plugin) else uuid.uuid4().bytes, describer.modules
+    return described.getvalue(), describer.modules
 
 
 def _has_source(definition: Callable[..., object]) -> bool:
@@ -82,63 +125,3 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
         elif callable(value) and isinstance(home := getattr(value, "__module__", None), str):
             self.modules.add(home)
         return super().reducer_override(value)
-
-
-def _collect(name: str, own_packages: set[str], contents: dict[str, bytes]) -> None:
-    package = name.partition(".")[0]
-    if name in contents or package in sys.stdlib_module_names:
-        return
-    root = _source_file(package)
-    installed = root is not None and not _LIBRARY_FOLDERS.isdisjoint(root.parents)
-    if installed and package not in own_packages:
-        contents[package] = f"{package} {_installed_version(package)}".encode()
-    elif (path := _source_file(name)) is not None:
-        contents[name] = _source_in_use(name, path)
-        parent = name if path.stem == "__init__" else name.rpartition(".")[0]
-        for imported in _imports(ast.parse(contents[name]), parent):
-            _collect(imported, own_packages, contents)
-
-
-def _source_in_use(name: str, path: Path) -> bytes:
-    source, spec = path.read_bytes(), getattr(sys.modules.get(name), "__spec__", None)
-    if spec is not None:
-        if _first_seen.get(name, (None,))[0] is not spec:
-            _first_seen[name] = spec, source
-        if _first_seen[name][1] != source:
-            raise PluginError(
-                f"{path} has changed since it was imported, so the old code would run. "
-                f"Reload the module {name}, or restart Python."
-            )
-    return source
-
-
-def _source_file(name: str) -> Path | None:
-    location = getattr(sys.modules.get(name), "__file__", None)
-    if location is None:
-        try:
-            location = getattr(importlib.util.find_spec(name), "origin", None)
-        except (ImportError, ValueError):  # a function or a constant, not a module
-            return None
-    path = Path(str(location))
-    return path if path.suffix == ".py" and path.is_file() else None
-
-
-_distributions = cache(metadata.packages_distributions)
-
-
-@cache
-def _installed_version(package: str) -> str:
-    return " ".join(metadata.version(name) for name in _distributions().get(package, ()))
-
-
-def _imports(node: ast.AST, parent: str) -> Iterator[str]:
-    """The names that a module imports, inside functions too. Not all of them are modules."""
-    if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom) and (parent or not node.level):
-        module = importlib.util.resolve_name("." * node.level + (node.module or ""), parent)
-        yield module
-        yield from (f"{module}.{alias.name}" for alias in node.names)
-    elif not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)):
-        for child in ast.iter_child_nodes(node):
-            yield from _imports(child, parent)

@@ -103,7 +103,7 @@ def test_a_module_edited_but_not_reloaded_is_refused(run, spec, write, monkeypat
 NOTEBOOK = """
 import sys, torch, dmharness, helper
 from dmharness.contracts.method import PairwiseMethod
-from dmharness.execution.provenance import code_digest
+from dmharness.execution.provenance import Code
 
 SCALE = torch.tensor(float(sys.argv[1]))
 
@@ -121,7 +121,7 @@ class Scaled(PairwiseMethod):
     def between(self, first, second):
         return SCALE * (first.points.mean() - second.points.mean())
 
-print(code_digest(plain.method), code_digest(Scaled))
+print(Code([]).digest(plain.method), Code([]).digest(Scaled))
 """
 
 

@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -11,7 +12,7 @@ from dmharness import records
 from dmharness.contracts.data import DataFile
 from dmharness.errors import DataError, UserError
 from dmharness.execution import output
-from dmharness.execution.workers import worker_devices
+from dmharness.execution.placement import Placement
 
 
 def statuses(results):
@@ -177,11 +178,17 @@ def test_a_second_run_on_one_folder_is_refused(run, spec, tmp_path):
 
 
 def test_auto_takes_each_gpu_and_otherwise_the_cpu(monkeypatch):
-    for cards, expected in ((2, ["cuda:0", "cuda:1"]), (0, ["cpu"] * 3)):
+    def card(index):
+        return SimpleNamespace(uuid=index, name="H100", total_memory=80 << 30)
+
+    monkeypatch.setattr(torch.cuda, "get_device_properties", card)
+    monkeypatch.setattr("loky.cpu_count", lambda: 3)
+    for cards, name, devices in ((2, "cuda (H100)", ["cuda:0", "cuda:1"]), (0, "cpu", ["cpu"] * 3)):
         monkeypatch.setattr(torch.cuda, "device_count", lambda cards=cards: cards)
         monkeypatch.setattr(torch.cuda, "is_available", lambda cards=cards: cards > 0)
-        monkeypatch.setattr("loky.cpu_count", lambda: 3)
-        assert list(map(str, worker_devices("auto", None))) == expected
-        assert list(map(str, worker_devices("cpu", 1))) == ["cpu"]
+        hardware, found = Placement().here()
+        assert (hardware.name, found) == (name, devices)
+        assert Placement(jobs=5).here()[1] == (devices * 3)[:5]
+        assert Placement(jobs=1, device="cpu").here()[1] == ["cpu"]
     with pytest.raises(UserError, match="no usable GPU"):
-        worker_devices("cuda", None)
+        Placement(device="cuda").here()

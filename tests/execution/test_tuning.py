@@ -16,9 +16,16 @@ def search(objective, rounds):
 
 
 def test_the_first_round_covers_every_range_evenly():
-    trials = propose(SPACE, [], 4)
-    assert sorted(math.floor(math.log10(trial["weight"])) for trial in trials) == [-2, -1, 0, 1]
-    assert sorted(math.floor(4 * trial["noise"]) for trial in trials) == [0, 1, 2, 3]
+    trials = propose(SPACE, [], 8)
+    assert sorted(math.floor(2 * math.log10(t["weight"])) for t in trials) == list(range(-4, 4))
+    assert sorted(math.floor(8 * trial["noise"]) for trial in trials) == list(range(8))
+    assert sorted(trial["weight"] > 1 for trial in trials[:4]) == [False, False, True, True]
+
+
+def test_more_trials_only_add_to_the_earlier_ones():
+    history = search(lambda weight, noise: -weight, rounds=1)
+    for earlier in ([], history):
+        assert propose(SPACE, earlier, 3) == propose(SPACE, earlier, 8)[:3]
 
 
 def test_later_rounds_close_in_on_the_best_values():

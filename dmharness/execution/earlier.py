@@ -1,0 +1,59 @@
+"""The results already in a folder. They stand in for the cells that `--only` leaves out."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from dmharness import records
+from dmharness.execution import output
+from dmharness.execution.collation import CellReport, cell_record
+from dmharness.execution.sheets import Line, read_lines
+from dmharness.records import TableRecord
+from dmharness.reporting import results
+from dmharness.spec.cells import Cell
+
+
+def _settings(table: TableRecord) -> object:
+    """Less the precision, which differs between machines that run one spec."""
+    return table.options, table.model, table.train | {"precision": None}
+
+
+class Earlier:
+    def __init__(self, folder: Path) -> None:
+        """Raises UserError if the files are damaged."""
+        self.manifest = results.load(folder)[0]
+        self.tables = {table.name: table for table in self.manifest.tables}
+        self.results = read_lines(folder / records.RESULTS_FILE)
+        self._results = _by_table(self.results)
+        self._trials = _by_table(read_lines(folder / records.TRIALS_FILE))
+        stored = output.read_json(folder / output.ORIGINS_FILE)
+        origins = stored.get("cells") if isinstance(stored, dict) else None
+        self.keys: dict[str, str] = origins if isinstance(origins, dict) else {}
+        """The store's key of each cell when its rows were made."""
+
+    def report(self, cell: Cell, now: TableRecord, seeds: int, trials: int) -> CellReport | None:
+        """The cell's rows, if they were made with the settings that it has now.
+
+        With more seeds than then, the leaderboard shows it as incomplete and does not rank it.
+        """
+        then = self.tables.get(now.name)
+        if then is None or _settings(then) != _settings(now):
+            return None
+        labels = {cell.label, *(then.references if cell.role == "baseline" else ())}
+        kept = [record for record in then.cells if record.method in labels]
+        if not kept or kept[0].status not in ("ok", "failed") or self.manifest.trials != trials:
+            return None
+        wanted = cell_record(cell, status="ok")
+        if (kept[0].options, kept[0].search) != (wanted.options, wanted.search):
+            return None
+        runs, tried = (
+            [line for line in lines[now.name] if line["method"] in labels]
+            for lines in (self._results, self._trials)
+        )
+        return CellReport(kept, [line for line in runs if float(line["seed"]) < seeds], tried)
+
+
+def _by_table(lines: list[Line]) -> dict[str, list[Line]]:
+    by_table = defaultdict(list)
+    for line in lines:
+        by_table[line["table"]].append(line)
+    return by_table

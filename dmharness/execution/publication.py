@@ -1,0 +1,173 @@
+"""What the output folder is to say: this run's cells, and those kept from an earlier one."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from dmharness import records
+from dmharness.errors import UserError
+from dmharness.execution import collation, output, sheets
+from dmharness.execution.collation import CellReport
+from dmharness.execution.earlier import Earlier
+from dmharness.execution.hardware import Hardware
+from dmharness.execution.provenance import Code
+from dmharness.execution.store import Store, cell_key
+from dmharness.execution.tuning import TRIALS_PER_STACK
+from dmharness.records import DatasetRecord, Manifest, TableRecord
+from dmharness.registry import Registry
+from dmharness.spec.cells import Cell
+from dmharness.spec.models import Spec
+
+OTHER_CODE = "kept from an earlier run, whose code, libraries or device may have been others"
+NAMES_SHOWN = 5
+
+
+@dataclass
+class Publication:
+    folder: Path
+    spec: Spec
+    cells: Sequence[Cell]
+    tables: dict[str, TableRecord]
+    datasets: dict[str, DatasetRecord]
+    code: Code
+    hardware: Hardware
+    say: Callable[[str], None]
+    reports: dict[str, CellReport] = field(default_factory=dict)
+    keys: dict[str, str] = field(default_factory=dict)
+    """By cell, the key in the store of the runs that its rows come from."""
+    _earlier: Earlier | None = None
+    _of_other_code: list[Cell] = field(default_factory=list)
+
+    def begin(self, trained: Sequence[Cell]) -> None:
+        """Settle the cells that this run does not train. It writes nothing."""
+        self.keys = {cell.name: self._key(cell) for cell in trained}
+        others = [cell for cell in self.cells if cell.name not in self.keys]
+        if (self.folder / records.MANIFEST_FILE).exists():
+            try:
+                self._earlier = Earlier(self.folder)
+            except UserError as error:
+                if not all(cell.skip_reason for cell in others):
+                    raise UserError(f"--only keeps the folder's other rows, but {error}") from None
+        for cell in others:
+            if cell.skip_reason:
+                self.reports[cell.name] = collation.skipped(cell, self.spec.seeds)
+            else:
+                self.reports[cell.name] = self._kept(cell) or collation.missing(cell)
+        if self._of_other_code:
+            self.say(f"Marked as {OTHER_CODE}: {_listed(c.name for c in self._of_other_code)}.")
+
+    def write(self, registry: Registry) -> None:
+        reports = [self.reports[cell.name] for cell in self.cells]
+        runs = [line for report in reports for line in report.results]
+        trials = [line for report in reports for line in report.trials]
+        origins = {"format": records.FORMAT_VERSION, "cells": dict(sorted(self.keys.items()))}
+        manifest = self._manifest(registry).model_dump_json(indent=1)
+        files = {
+            records.RESULTS_FILE: sheets.to_csv(runs, records.RESULT_COLUMNS),
+            records.TRIALS_FILE: sheets.to_csv(trials, records.TRIAL_COLUMNS),
+            output.ORIGINS_FILE: f"{json.dumps(origins, indent=1)}\n".encode(),
+            records.MANIFEST_FILE: f"{manifest}\n".encode(),
+        }
+        if loss := self._loss(runs):
+            self.say(f"{loss}, so the earlier files are kept in {output.set_aside(self.folder)}.")
+        output.publish(self.folder, files)
+
+    def model(self, store: Store, cell: str, seed: int) -> bytes | None:
+        """The packed model behind one of a cell's own rows."""
+        if cell not in self.keys:
+            return None
+        return store.model(self.keys[cell], seed, self.reports[cell].records[0].hyperparameters)
+
+    def _key(self, cell: Cell) -> str:
+        fingerprint = self.datasets[cell.table.dataset.name].fingerprint
+        return cell_key(cell, self.code.digests(cell), fingerprint, self.hardware.name)
+
+    def _kept(self, cell: Cell) -> CellReport | None:
+        earlier, table = self._earlier, self.tables[cell.table.name]
+        if earlier is None or (then := earlier.manifest.datasets.get(table.dataset)) is None:
+            return None
+        kept = earlier.report(cell, table, self.spec.seeds, self.spec.trials)
+        if (
+            not kept
+            or self.datasets.setdefault(table.dataset, then).fingerprint != then.fingerprint
+        ):
+            return None
+        if not table.test_rows:
+            self.tables[table.name] = earlier.tables[table.name]
+        self.keys[cell.name] = earlier.keys.get(cell.name, "")
+        stale = self.keys[cell.name] != self._key(cell)
+        self._of_other_code += [cell] * stale
+        mark = {"reason": OTHER_CODE if stale else ""}
+        marked = [line | mark if line["status"] == "ok" else line for line in kept.results]
+        return replace(kept, results=marked)
+
+    def _loss(self, runs: Sequence[sheets.Line]) -> str:
+        """Says which finished runs the new files would no longer hold."""
+        if self._earlier is None:
+            unread = (self.folder / records.RESULTS_FILE).exists()
+            return "The folder's results could not be read" if unread else ""
+
+        def finished(lines: Sequence[sheets.Line]) -> set[tuple[str, str, str]]:
+            return {
+                (f"{line['table']}/{line['method']}", line["role"], str(line["seed"]))
+                for line in lines
+                if line["status"] == "ok"
+            }
+
+        lost = sorted({name for name, *_ in finished(self._earlier.results) - finished(runs)})
+        return f"The results no longer have rows that they had for {_listed(lost)}" if lost else ""
+
+    def _manifest(self, registry: Registry) -> Manifest:
+        cells: dict[str, list[records.CellRecord]] = {name: [] for name in self.tables}
+        for cell in self.cells:
+            cells[cell.table.name] += self.reports[cell.name].records
+        packages, plugins = self.code.versions(), _plugins(self.cells, registry)
+        device = self.hardware.name
+        precision = _joined(*(table.train["precision"] for table in self.tables.values()))
+        if self._earlier and self._of_other_code:
+            then = self._earlier.manifest
+            packages = _merged(packages, then.packages)
+            packages["dmharness"] = _joined(packages["dmharness"], "earlier code for some rows")
+            plugins = _merged(plugins, then.plugins)
+            device, precision = _joined(device, then.device), _joined(precision, then.precision)
+        return Manifest(
+            name=self.spec.name,
+            seeds=self.spec.seeds,
+            trials=self.spec.trials,
+            spec=self.spec.model_dump(mode="json", exclude_none=True),
+            tables=[each.model_copy(update={"cells": cells[n]}) for n, each in self.tables.items()],
+            datasets=dict(sorted(self.datasets.items())),
+            packages=packages,
+            plugins=plugins,
+            device=device,
+            precision=precision,
+            trials_per_stack=TRIALS_PER_STACK,
+        )
+
+
+def _plugins(cells: Sequence[Cell], registry: Registry) -> dict[str, str]:
+    """A dataset made from the user's own file comes from no plugin, and so is not listed."""
+    used = {p for c in cells for p in (c.method, c.table.task, c.table.dataset, c.table.encoder)}
+    found = {
+        f"{catalogue.kind}:{name}": f"{entry.package} {entry.version}"
+        for catalogue in registry.catalogues
+        for name, entries in catalogue.providers.items()
+        for entry in entries
+        if entry.plugin in used
+    }
+    return dict(sorted(found.items()))
+
+
+def _joined(*values: str) -> str:
+    return " and ".join(sorted({part for value in values for part in value.split(" and ")}))
+
+
+def _merged(now: Mapping[str, str], then: Mapping[str, str]) -> dict[str, str]:
+    return {name: _joined(value, then.get(name, value)) for name, value in now.items()}
+
+
+def _listed(names: Iterable[str]) -> str:
+    every = list(names)
+    more = len(every) - NAMES_SHOWN
+    return ", ".join(every[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
