@@ -1,10 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from dmharness.contracts.data import Rows
 from dmharness.data.encoding import fit_encoder
 from dmharness.data.splitting import validation_mask
+from dmharness.data.thresholds import thresholds
 from dmharness.errors import DataError
 
 
@@ -64,3 +66,99 @@ def test_seeds_hold_out_other_rows_but_as_many_of_each_stratum():
     assert [np.bincount(strata[mask]).tolist() for mask in masks] == [[20, 7, 0, 0, 0, 2]] * 3
     assert (masks[0] != masks[1]).any()
     assert (masks[0] == masks[2]).all()
+
+
+def test_real_labels_are_held_out_across_their_range():
+    labels = np.random.default_rng(0).lognormal(size=400)
+    held_out = validation_mask(labels, 0.2, 0)
+    assert held_out[labels.argsort()].reshape(4, 100).sum(1).tolist() == [20] * 4
+
+
+def encoded(frame, labels=None, training=None):
+    labels = np.arange(len(frame)) % 2 if labels is None else labels
+    training = np.ones(len(frame), bool) if training is None else training
+    return fit_encoder(Rows(frame, labels), training)(frame)
+
+
+def test_ramps_and_indicators_are_what_they_are_said_to_be():
+    values, kinds = np.arange(61.0) ** 2, np.resize(["b", "a", "c"], 61)
+    edges = np.quantile(values, np.linspace(0, 1, 7))
+    ramps = [np.interp(values, edges[i : i + 2], [0, 1]) for i in range(6)]
+    expected = np.column_stack([*ramps, pd.get_dummies(kinds)])
+    found = encoded(pd.DataFrame({"kind": kinds, "value": values}))
+    assert found == pytest.approx(expected - expected.mean(0), abs=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "Int64"])
+def test_a_missing_number_is_the_training_median_and_a_flag(dtype):
+    frame = pd.DataFrame({"x": pd.Series([1, 2, 5, 8, 9, None, 100, 100, 100, None], dtype=dtype)})
+    inputs = encoded(frame, training=np.arange(10) < 6)
+    assert (inputs[5] - inputs[2]).tolist() == pytest.approx([0] * (inputs.shape[1] - 1) + [1])
+    assert (inputs[9] == inputs[5]).all()
+
+
+def test_gaps_do_not_make_the_width_depend_on_the_split():
+    frame = pd.DataFrame({"x": [1, 2, np.nan, np.nan], "kind": ["a", "b", None, None]})
+    each = [encoded(frame, training=np.array(mask, bool)) for mask in ([1, 1, 0, 0], [0, 0, 1, 1])]
+    assert each[0].shape == each[1].shape
+    assert np.isfinite(each).all()
+
+
+def test_a_missing_category_differs_from_an_unseen_one():
+    encode = fit_encoder(
+        Rows(pd.DataFrame({"k": ["a", "b", None]}), np.arange(3)), np.ones(3, bool)
+    )
+    assert len(np.unique(encode(pd.DataFrame({"k": ["a", "b", None, "new"]})), axis=0)) == 4
+
+
+def test_rare_categories_are_pooled_with_unseen_ones():
+    names = np.r_[np.repeat(["zebra", "yak"], 2000), np.arange(6000).astype(str)]
+    frame = pd.DataFrame({"name": names})
+    encode = fit_encoder(Rows(frame, np.arange(10_000) % 2), np.ones(10_000, bool))
+    zebra, yak, rare, unseen = encode(pd.DataFrame({"name": ["zebra", "yak", "999", "new"]}))
+    assert encode.shape == (256,)
+    assert (rare == unseen).all()
+    assert len(np.unique([zebra, yak, rare], axis=0)) == 3
+
+
+def test_the_order_of_a_columns_categories_changes_nothing():
+    names = np.resize(np.arange(40).astype(str), 80)
+    orders = (names[:40], names[:40][::-1])
+    first, second = (encoded(pd.DataFrame({"k": pd.Categorical(names, o)})) for o in orders)
+    assert first.shape[1] < 40
+    assert (first == second).all()
+
+
+@pytest.mark.parametrize(("count", "columns", "most"), [(300, 13, 75), (2000, 120, 500)])
+def test_few_rows_get_few_inputs(count, columns, most):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(count, columns)))
+    assert 2 * columns <= encoded(frame).shape[1] <= most
+
+
+def test_an_array_is_standardised_as_a_whole_and_its_gaps_filled():
+    array = np.random.default_rng(0).normal([0, 10], 3, (500, 2)).astype(np.float32)
+    array[::5, 1] = np.nan
+    filled = np.where(np.isnan(array), np.nanmean(array, 0), array)
+    expected = (filled - np.nanmean(array)) / np.nanstd(array)
+    assert encoded(array) == pytest.approx(expected, abs=1e-5)
+    array[7, 0] = np.inf
+    with pytest.raises(DataError, match="infinite"):
+        encoded(array)
+
+
+@pytest.mark.parametrize("real", [False, True], ids=["classes", "regression"])
+def test_thresholds_are_those_of_a_tree_on_every_row(real):
+    generator = np.random.default_rng(0)
+    values = generator.integers(300, size=5000).astype(float)
+    labels = np.sin(values / 20) + generator.normal(size=5000)
+    tree = DecisionTreeRegressor() if real else DecisionTreeClassifier(criterion="entropy")
+    labels = labels if real else np.digitize(labels, [-0.5, 0.5])
+    nodes = tree.set_params(max_leaf_nodes=6, min_samples_leaf=5).fit(values[:, None], labels).tree_
+    assert thresholds(values, labels, 5) == sorted(nodes.threshold[nodes.feature >= 0])
+
+
+def test_a_common_value_among_many_is_set_apart():
+    values = np.random.default_rng(0).random(20_000)
+    values[::100] = 0.5
+    low, high = thresholds(values, (values == 0.5).astype(np.int64), 26)
+    assert ((values > low) & (values <= high) == (values == 0.5)).all()
