@@ -132,7 +132,7 @@ def _condition(batch: Batch, condition: Condition, scale: Tensor) -> Tensor:
 def _normalised(values: Tensor, scale: Tensor) -> Tensor:
     values = values - values.mean(1, keepdim=True)
     # Without this, kernels would vanish as the number of features grows.
-    norm = torch.linalg.matrix_norm(values, keepdim=True) / math.sqrt(values.shape[1])
+    norm: Tensor = torch.linalg.matrix_norm(values, keepdim=True) / math.sqrt(values.shape[1])
     return values * (scale / norm.clamp(min=1e-12))
 
 

@@ -103,6 +103,16 @@ def test_every_method_gets_a_gradient(installed, task_of, condition, classes):
         assert gradient.abs().sum() > 1e-6, method.name
 
 
+@pytest.mark.parametrize(("condition", "classes"), CASES)
+def test_clouds_read_no_value_back(task_of, condition, classes):
+    meta, task, batch = torch.device("meta"), task_of(condition), calibrated(classes, 1, 8)
+    held = {name: value.to(meta) for name, value in vars(batch).items() if torch.is_tensor(value)}
+    task = type(task)([task.options], meta)
+    ((forecast, truth),) = task.null_clouds(replace(batch, **held), Randomness([0], "test", meta))
+    assert forecast.points.is_meta
+    assert forecast.points.shape[2] == truth.points.shape[2]
+
+
 def test_the_forecast_cloud_does_not_grow_with_the_classes(task_of):
     ((forecast, _),) = task_of().clouds(calibrated(100, 1, 32))
     assert forecast.points.shape[1] == 4 * 32

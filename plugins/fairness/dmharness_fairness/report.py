@@ -29,14 +29,15 @@ class FairnessReport(TaskReport):
         self.required = Requirement.of(table.record.options)
         self.metric, self.title = self.required.column.name, inline(self.required.column.title)
         self.bound = f"{self.required.bound:g}"
+        self.limit = "required" if self.required.sign > 0 else "allowed"
 
     def tier(self, row: Row) -> Tier:
         accuracy = self.table.column("accuracy")
         if row.values(self.metric).isna().any():
             return Tier(2, accuracy, f"{self.title} undefined in at least one seed")
         if self.required.room(row.mean(self.metric).value) < 0:
-            side = "under the required" if self.required.sign > 0 else "over the allowed"
-            reason = f"mean test {self.title} {side} {self.bound}"
+            side = "under" if self.required.sign > 0 else "over"
+            reason = f"mean test {self.title} {side} the {self.limit} {self.bound}"
             return Tier(1, self.table.column(self.metric), reason)
         return Tier(0, accuracy)
 
@@ -63,9 +64,9 @@ class FairnessReport(TaskReport):
             return ""
         value = float(self._on_validation(row).mean())
         if self.required.room(value) < 0:
-            limit = "required" if self.required.sign > 0 else "allowed"
             misses.append(
-                f"a validation {self.title} of {number(value)} against the {limit} {self.bound}"
+                f"a validation {self.title} of {number(value)} against the "
+                f"{self.limit} {self.bound}"
             )
         if score <= CONSTANT:
             accuracy, needed = (
@@ -79,18 +80,20 @@ class FairnessReport(TaskReport):
         return " and ".join(misses)
 
     def caveat(self, row: Row) -> str:
-        demand = f"{self.title} of {'' if self.required.sign > 0 else 'at most '}{self.bound}"
-        if not meets(self.validation_score(row)):
-            return (
-                f"On validation {row.label} does not meet the requirement: "
-                f"{'an' if demand[0] in 'eo' else 'a'} {demand}, and more accuracy than a constant."
-            )
-        if self.tier(row).shortfall:
+        sentences = []
+        if meets(self.validation_score(row)) and self.tier(row).shortfall:
             value = number(row.mean(f"validation_{self.metric}").value)
-            return (
-                f"It meets the required {demand} on validation ({value}) but not on the test split."
+            sentences.append(
+                f"It meets the {self.limit} {self.title} of {self.bound} on validation ({value}) "
+                "but not on the test split."
             )
-        return ""
+        error = row.mean(f"validation_{self.metric}_error").value
+        if 2 * error > self.required.tolerance:
+            sentences.append(
+                f"The validation rows are few: they leave a standard error of {number(error)} in "
+                f"the {self.title}, so even a perfectly fair model could miss {self.bound} there."
+            )
+        return " ".join(sentences)
 
     def figures(self) -> list[Figure | None]:
         series = []

@@ -20,7 +20,7 @@ HIDDEN = 64
 
 
 class Reconstruction(Objective):
-    """The squared error of the decoded inputs, as a share of their variance."""
+    """The squared error of the decoded inputs as a share of their variance, plus `_redundancy`."""
 
     trains_head = False
 
@@ -37,7 +37,7 @@ class Reconstruction(Objective):
         inputs = batch.inputs
         errors = functional.mse_loss(decoded.float(), inputs, reduction="none").sum(2)
         variance = (inputs - inputs.mean(1, keepdim=True)).square().sum(2).mean(1, keepdim=True)
-        return errors / variance.clamp(min=1e-12)
+        return errors / variance.clamp(min=1e-12) + _redundancy(batch.latent)[:, None]
 
     def _groups(self, batch: Batch) -> Tensor:
         """One-hot [n, MAX_GROUPS]."""
@@ -45,3 +45,15 @@ class Reconstruction(Objective):
         codes = torch.eye(MAX_GROUPS, device=batch.latent.device)
         parts = [codes[index % count].expand(size, -1) for index, size in enumerate(batch.sizes)]
         return torch.cat(parts)
+
+
+def _redundancy(latent: Tensor) -> Tensor:
+    """The mean over units [R] of their summed squared correlations with the others.
+
+    Correlated units can keep the group in a faint direction, which hardly counts in a distance
+    but which the classifier reads as well as any other.
+    """
+    centred = latent - latent.mean(1, keepdim=True)
+    units = centred * torch.rsqrt(centred.square().sum(1, keepdim=True) + 1e-12)
+    correlations = (units.mT @ units).triu(1)
+    return 2 * correlations.square().sum((1, 2)) / latent.shape[2]

@@ -40,6 +40,11 @@ class Requirement:
     def worst(self) -> float:
         return 0.0 if self.sign > 0 else 1.0
 
+    @property
+    def tolerance(self) -> float:
+        """How far the bound lies from exact equality."""
+        return self.room(1 - self.worst)
+
     def room(self, value: float) -> float:
         """By how much the value is fairer than it must be; negative if it falls short."""
         return self.sign * (value - self.bound)

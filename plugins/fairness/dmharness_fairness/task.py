@@ -150,7 +150,7 @@ class Fairness(Task):
         )
         margin = self.options.margin * float(np.nan_to_num(plain[f"{required.column.name}_error"]))
         # The methods' margin, but short of exact equality, which only a constant might reach.
-        margin = min(margin, required.room(1 - required.worst) / 2)
+        margin = min(margin, required.tolerance / 2)
         aim = replace(required, bound=required.bound + required.sign * margin)
         return with_group_thresholds(validation, test, aim, conditions)
 

@@ -60,7 +60,7 @@ def test_test_results_do_not_change_the_recommendation_but_a_miss_is_admitted(ju
 def test_if_none_meets_the_ratio_the_fairest_is_recommended_with_a_warning(judge):
     standings = judge({"a": run(0.86, 0.6), "b": run(0.85, 0.8), "constant-like": run(0.76, 1.0)})
     assert standings.recommended.method == "b"
-    assert "b does not meet the requirement" in plain(answer(standings))
+    assert "DP ratio of 0.8000 against the required 0.9" in plain(answer(standings))
 
 
 def test_a_baseline_that_is_fair_enough_is_beaten_only_in_accuracy(judge):
@@ -120,3 +120,9 @@ def test_a_gap_is_ranked_recommended_and_drawn_with_lower_as_fairer(tmp_path):
     (figure,) = report.figures()
     (front,) = (series for series in figure.panels[0][0].series if series.kind == "line")
     assert front.x == [0.02, 0.1]
+
+
+@pytest.mark.parametrize(("error", "warned"), [(0.03, False), (0.06, True)])
+def test_too_few_validation_rows_for_the_requirement_are_admitted(judge, error, warned):
+    standings = judge({"a": run(0.85, 0.88, validation_dp_ratio_error=error)})
+    assert ("even a perfectly fair model could miss 0.9" in plain(answer(standings))) == warned

@@ -222,6 +222,14 @@ def test_reconstruction_learns_nothing_from_the_labels(cell_of, session_of):
     assert (loss(zeros, [4, 4]) != loss(zeros, [2, 6])).nonzero()[:, 1].tolist() == [2, 3]
 
 
+def test_reconstruction_pays_for_correlated_units(cell_of, session_of):
+    entry = {"task": "fairness", "dataset": "toy", "objective": "reconstruction"}
+    session = session_of(cell_of("erm", entry, model={"latent": 4}, train={"steps": 60}))
+    session.trainer.fit()
+    correlations = np.corrcoef(session.predictions("test")[0].latent.T)
+    assert np.abs(correlations - np.eye(4)).max() < 0.25
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     ("criterion", "column", "bound"),
