@@ -30,7 +30,7 @@ class Energy(Method):
     replayable = True
 
     class Options(Method.Options):
-        weight: Annotated[float, Field(ge=0), Search(0.05, 50.0)] = 2.0
+        weight: Annotated[float, Field(ge=0), Search(0.05, 50.0)] = 5.0
 
     def __init__(self, options: Sequence[Options], setup: Setup) -> None:
         super().__init__(options, setup)

@@ -36,7 +36,7 @@ class HSIC(PairwiseMethod):
     replayable = True
 
     class Options(Method.Options):
-        weight: Annotated[float, Field(ge=0), Search(0.05, 50.0)] = 2.0
+        weight: Annotated[float, Field(ge=0), Search(0.1, 80.0)] = 5.0
         bandwidth: Annotated[float, Field(gt=0), Search(0.3, 2.0)] = 0.7
         normalised: bool = True
 

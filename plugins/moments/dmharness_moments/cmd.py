@@ -24,7 +24,7 @@ class CMD(MomentMethod):
     name = "cmd"
 
     class Options(Method.Options):
-        weight: Annotated[float, Field(ge=0), Search(0.02, 10.0)] = 0.5
+        weight: Annotated[float, Field(ge=0), Search(0.02, 8.0)] = 1.0
         order: PositiveInt = 5
         span: Annotated[float, Field(gt=0)] = 1.0
         """The length of the interval in which a coordinate is taken to lie."""

@@ -25,7 +25,7 @@ class Coral(MomentMethod):
     name = "coral"
 
     class Options(Method.Options):
-        weight: Annotated[float, Field(ge=0), Search(0.05, 100.0)] = 3.0
+        weight: Annotated[float, Field(ge=0), Search(0.05, 40.0)] = 5.0
         means: bool = True
 
     def __init__(self, options: Sequence[Options], setup: Setup) -> None:

@@ -22,7 +22,7 @@ class MeanGap(MomentMethod):
     name = "mean-gap"
 
     class Options(Method.Options):
-        weight: Annotated[float, Field(ge=0), Search(0.02, 10.0)] = 0.5
+        weight: Annotated[float, Field(ge=0), Search(0.02, 5.0)] = 0.5
 
     def moments(self, cloud: Cloud) -> Tensor:
         return cloud.mean(cloud.points)[:, None]

@@ -29,7 +29,7 @@ class JDOT(EntropicMethod):
     needs = frozenset({Need.CLASSES})
 
     class Options(EntropicMethod.Options):
-        weight: Annotated[float, Field(ge=0), Search(0.05, 50.0)] = 0.5
+        weight: Annotated[float, Field(ge=0), Search(0.02, 30.0)] = 0.5
         blur: Annotated[float, Field(gt=0), Search(0.05, 1.0)] = 0.05
         label_scale: Annotated[float, Field(ge=0), Search(0.2, 2.0)] = 0.7
 

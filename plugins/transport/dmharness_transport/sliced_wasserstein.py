@@ -27,7 +27,7 @@ class SlicedWasserstein(PairwiseMethod):
     replayable = True
 
     class Options(Method.Options):
-        weight: Annotated[float, Field(ge=0), Search(0.02, 10.0)] = 0.5
+        weight: Annotated[float, Field(ge=0), Search(0.02, 6.0)] = 1.0
         directions: PositiveInt = 32
 
     def __init__(self, options: Sequence[Options], setup: Setup) -> None:

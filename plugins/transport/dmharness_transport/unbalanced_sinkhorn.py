@@ -20,6 +20,6 @@ class UnbalancedSinkhorn(EntropicMethod):
     name = "unbalanced-sinkhorn"
 
     class Options(EntropicMethod.Options):
-        weight: Annotated[float, Field(ge=0), Search(0.1, 100.0)] = 1.0
+        weight: Annotated[float, Field(ge=0), Search(0.05, 100.0)] = 0.5
         blur: Annotated[float, Field(gt=0), Search(0.05, 1.0)] = 0.05
         reach: Annotated[float, Field(gt=0), Search(0.3, 3.0)] = 1.0
