@@ -52,6 +52,7 @@ STYLE = {
 }
 # In inches. A layout engine would find much the same margins, at the cost of one more drawing.
 PLOT_WIDTH, LINE, Y_AXIS, X_AXIS, EDGE = 7.0, 0.23, 0.9, 0.55, 0.15
+TICK_ROOM = 0.6
 
 
 def draw(figure: doc.Figure, stamps: Mapping[str, str]) -> dict[str, bytes]:
@@ -167,6 +168,7 @@ def _decorate(axes: Axes, panel: doc.Panel, with_y_label: bool) -> None:
         axes.xaxis.set_major_formatter("{x:g}")
         axes.minorticks_off()
         axes.autoscale_view()
+        axes.set_xticks(_spaced_ticks(axes, TICK_ROOM / wide))
     else:
         axes.locator_params(axis="x", nbins=5, steps=[1, 2, 5, 10])
     if panel.x_limits:
@@ -176,3 +178,14 @@ def _decorate(axes: Axes, panel: doc.Panel, with_y_label: bool) -> None:
         axes.set_ylim(len(panel.y_names) - 0.5, -0.5)
     else:
         axes.locator_params(axis="y", nbins=6, steps=[1, 2, 5, 10])
+
+
+def _spaced_ticks(axes: Axes, gap: float) -> list[float]:
+    """Those of the x ticks that lie `gap` of the axis apart, kept from zero outwards."""
+    to_share = axes.transData + axes.transAxes.inverted()
+    kept: dict[float, float] = {}
+    for tick in sorted(map(float, axes.get_xticks()), key=abs):
+        place = to_share.transform((tick, 0))[0]
+        if 0 <= place <= 1 and all(abs(place - other) >= gap for other in kept.values()):
+            kept[tick] = place
+    return sorted(kept)

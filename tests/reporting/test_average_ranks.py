@@ -144,3 +144,13 @@ def test_fifteen_methods_differ_in_colour_and_every_label_fits(columns):
     assert len({line.get_color() for line in canvas.axes[0].lines}) == 15
     assert (inked.min >= 0).all()
     assert (inked.max <= canvas.get_size_inches()).all()
+
+
+def test_the_ticks_of_a_logarithmic_axis_do_not_overlap():
+    panel = Panel("x", "y", [Series("", [-3e-6, 0, 2e-3], [0, 0, 0])], x_log_beyond=1e-7)
+    with drawing.matplotlib.style.context(["default", drawing.STYLE]):
+        canvas = drawing.compose(Figure("f", "", [[panel, panel]]))
+        canvas.draw_without_rendering()
+        boxes = [label.get_window_extent() for label in canvas.axes[0].get_xticklabels()]
+    assert len(boxes) > 2
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)
