@@ -11,10 +11,13 @@ from dmharness.divergences.pairwise import Pairs
 BOUNDED_HALVINGS = 12
 
 
-def anneal(pairs: Pairs, clouds: Clouds, p: int, blurs: Array, bounded: bool) -> Array:
-    """The table of potentials, ready for a last softmin at temperature blur^p."""
+def anneal(
+    pairs: Pairs, clouds: Clouds, p: int, blurs: Array, terms: Array, bounded: bool
+) -> Array:
+    """The table of potentials, ready for a last softmin at temperature blur^p. `terms` [R, 2, 2]
+    holds 1 for each part of the table that is wanted, and 0 for the others."""
     scales, active = _schedule(pairs.diameters(), blurs, bounded)
-    moves = zeros(blurs, *active.shape, 2, 2) + active[..., None, None]
+    moves = terms * active[..., None, None]
     # Averaging old and new potentials keeps the result symmetric in x and y.
     moves[1:] *= 0.5
     potentials = zeros(blurs, len(blurs), 2, clouds.weights.shape[1])

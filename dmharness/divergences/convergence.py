@@ -38,7 +38,7 @@ MOST_STEPS = 5000
 
 
 def converged_potentials(
-    clouds: Clouds, p: int, blurs: Array, laxity: Array
+    clouds: Clouds, p: int, blurs: Array, laxity: Array, debias: bool
 ) -> tuple[Array, Array]:
     """The table of potentials, and the temperatures [R] at which to take their last softmin."""
     tables, temperatures = [], []
@@ -46,7 +46,7 @@ def converged_potentials(
         problem = _Problem(
             clouds.replica(replica), p, 0.0 if laxity is None else float(laxity[replica])
         )
-        temperatures.append(problem.solve(wanted))
+        temperatures.append(problem.solve(wanted, debias))
         tables.append(problem.potentials)
     return clouds.xp.concatenate(tables), from_numbers(blurs, np.array(temperatures))
 
@@ -79,12 +79,12 @@ class _Problem:
             for moves in ([[0, 0], [1, 0]], [[0, 1], [0, 0]], [[0.5, 0], [0, 0.5]])
         )
 
-    def solve(self, wanted: float) -> float:
+    def solve(self, wanted: float, debias: bool) -> float:
         """Set the potentials. Returns their temperature, or NaN for input that is not finite."""
         if not (math.isfinite(self.typical_cost) and 0 < wanted < math.inf):
             return math.nan
         temperature = self._cool(wanted)
-        self_cost = self._solve_self_transport(temperature)
+        self_cost = self._solve_self_transport(temperature) if debias else 0.0
         # Between clouds that are almost the same, y's potential against itself is the better start.
         starts = _on_host(self.on_y), _on_host(self.potentials[0, 1, self.clouds.split :])
         start = max(starts, key=lambda potential: self._evaluate(potential, temperature).value)

@@ -32,10 +32,13 @@ class Pairs(Protocol):
         An entry goes the share of the way that `moves` [R, 2, 2] has at [s, side(i)].
         """
 
-    def softmin(self, potentials: Array, temperature: Array, gradient: bool) -> tuple[Array, Array]:
+    def softmin(
+        self, potentials: Array, temperature: Array, moves: Array, gradient: bool
+    ) -> tuple[Array, Array]:
         """The table of softmins. With `gradient`, also [R, N, d]: w_i times the gradient in point
         i, with every j held still, of its entry about the other cloud less that about its own.
-        Each of the two is taken before the division, and scaled by exp(-l entry)."""
+        Each of the two is taken before the division, and scaled by exp(-l entry). `moves`
+        holds 0 or 1; an entry with 0 stays as it is, and has no gradient."""
 
     def gaussian_sums(self, bandwidths: Array, rows: Array, factors: Array) -> tuple[Array, Array]:
         """The table Σ_j w_j k_ij, where k is the mean over `bandwidths` [R, B] of exp(-C / b²).

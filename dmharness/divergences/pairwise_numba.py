@@ -37,10 +37,12 @@ class NumbaPairs:
     def update(self, potentials: Array, temperature: Array, moves: Array) -> None:
         self._softmin(potentials, temperature, moves, self._no_gradient)
 
-    def softmin(self, potentials: Array, temperature: Array, gradient: bool) -> tuple[Array, Array]:
+    def softmin(
+        self, potentials: Array, temperature: Array, moves: Array, gradient: bool
+    ) -> tuple[Array, Array]:
         table = potentials.copy()
         pulls = np.empty_like(self.points) if gradient else self._no_gradient
-        self._softmin(table, temperature, np.ones((len(table), 2, 2), table.dtype), pulls)
+        self._softmin(table, temperature, moves, pulls)
         return table, pulls if gradient else None
 
     def gaussian_sums(self, bandwidths: Array, rows: Array, factors: Array) -> tuple[Array, Array]:

@@ -28,11 +28,10 @@ class TorchPairs:
         return diagonals
 
     def update(self, potentials: Tensor, temperature: Tensor, moves: Tensor) -> None:
-        softmins, _ = self.softmin(potentials, temperature, gradient=False)
-        potentials.lerp_(softmins, self.clouds.spread(moves))
+        potentials.copy_(self.softmin(potentials, temperature, moves, gradient=False)[0])
 
     def softmin(
-        self, potentials: Tensor, temperature: Tensor, gradient: bool
+        self, potentials: Tensor, temperature: Tensor, moves: Tensor, gradient: bool
     ) -> tuple[Tensor, Tensor | None]:
         table = torch.empty_like(potentials)
         pulls = torch.zeros_like(self.points) if gradient else None
@@ -48,9 +47,10 @@ class TorchPairs:
                         distances = costs[..., others]
                         shares = torch.where(distances <= self.floor, 0, shares / distances)
                     pull = self._pull(shares, block, others)
-                    pull *= torch.exp(-self.laxity[:, None] * table[:, source, block])[..., None]
+                    masses = torch.exp(-self.laxity[:, None] * table[:, source, block])
+                    pull *= (masses * moves[:, source, side, None])[..., None]
                     pulls[:, block] += -pull if source == side else pull
-        return table, pulls
+        return potentials.lerp(table, self.clouds.spread(moves)), pulls
 
     def gaussian_sums(
         self, bandwidths: Tensor, rows: Tensor | None, factors: Tensor | None

@@ -23,15 +23,12 @@ _kernel: Any = triton.jit(do_not_specialize=["first", "count", "split", "size"])
 class TritonPairs(TorchPairs):
     """See `Pairs`."""
 
-    def update(self, potentials: Tensor, temperature: Tensor, moves: Tensor) -> None:
-        potentials.copy_(self._moved(potentials, temperature, moves, gradient=False)[0])
-
     def softmin(
-        self, potentials: Tensor, temperature: Tensor, gradient: bool
+        self, potentials: Tensor, temperature: Tensor, moves: Tensor, gradient: bool
     ) -> tuple[Tensor, Tensor | None]:
-        return self._moved(
-            potentials, temperature, self.points.new_ones(len(potentials), 4), gradient
-        )
+        inputs = self.log_weights, potentials, temperature, self.laxity, moves
+        # Only the gradient depends on p, so the other calls all share one compiled kernel.
+        return self._reduce(_softmin, inputs, gradient, self.floor, gradient and self.p == 1)
 
     def gaussian_sums(
         self, bandwidths: Tensor, rows: Tensor | None, factors: Tensor | None
@@ -41,13 +38,6 @@ class TritonPairs(TorchPairs):
         ids = torch.full_like(self.clouds.weights[0], torch.nan) if rows is None else rows
         inputs = self.clouds.weights, rates, ids, rates if factors is None else factors
         return self._reduce(_gaussian_sums, inputs, factors is not None, rates.shape[1])
-
-    def _moved(
-        self, potentials: Tensor, temperature: Tensor, moves: Tensor, gradient: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        inputs = self.log_weights, potentials, temperature, self.laxity, moves
-        # Only the gradient depends on p, so the other calls all share one compiled kernel.
-        return self._reduce(_softmin, inputs, gradient, self.floor, gradient and self.p == 1)
 
     def _reduce(
         self, kernel: Any, inputs: tuple[Tensor, ...], gradient: bool, *constants: float
@@ -109,7 +99,7 @@ def _softmin(
     value = tl.load(potentials + entries)
     move = tl.load(moves + (replica * 2 + source) * 2 + side)
     # A replica whose schedule has ended only copies its table.
-    if tl.max(move, 0) > 0:
+    if (tl.max(move, 0) > 0) | gradient:
         temperature, laxity = tl.load(temperatures + replica), tl.load(laxities + replica)
         weights_at = log_weights + replica * size
         facing = potentials + ((replica * 2 + side) * size)[:, None]
@@ -125,7 +115,7 @@ def _softmin(
         softmin = -temperature * (peak + tl.log(total)) / (1 + temperature * laxity)
         value = (1 - move) * value + move * softmin
         if gradient:
-            scale = tl.where(side == source, -1.0, 1.0) * tl.exp(-laxity * softmin) / total
+            scale = tl.where(side == source, -move, move) * tl.exp(-laxity * softmin) / total
             for start in range(low, high, COLUMNS):
                 j = start + tl.arange(0, COLUMNS)[None, :]
                 logits = _logits(costs + starts, facing, weights_at, j, high, temperature)

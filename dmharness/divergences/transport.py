@@ -20,6 +20,7 @@ def sinkhorn(
     converge: bool = True,
     *,
     reach: float | Tensor | None = None,
+    debias: bool = True,
     x_weights: TensorLike | None = None,
     y_weights: TensorLike | None = None,
     check: bool = True,
@@ -36,6 +37,7 @@ def sinkhorn(
             one pass down geomloss's annealing schedule, with geomloss's value and gradient.
         reach: The distance past which mass is dropped rather than moved, as geomloss's: each
             marginal is held by reach^p times a KL divergence. None holds them exactly.
+        debias: False gives OT(x, y) alone, which only attracts, and is not 0 for equal clouds.
         x_weights, y_weights: [n] or [R, n], non-negative. They are normalised.
         check: Raise ValueError for bad values. Without it, a replica that holds NaN or infinity
             gets NaN, and the training loss never waits for the device.
@@ -48,16 +50,21 @@ def sinkhorn(
     # geomloss raises distances to 1e-4 for p = 1, which shows in the fourth digit of its value.
     pairs = pairs_of(clouds, p, 0.0 if converge else 1e-4, laxity)
 
+    terms = zeros(blurs, len(blurs), 2, 2) + 1
+    if not debias:
+        terms.reshape(-1, 4)[:, ::3] *= 0
+
     if converge:
-        potentials, temperatures = converged_potentials(clouds, p, blurs, laxity)
+        potentials, temperatures = converged_potentials(clouds, p, blurs, laxity, debias)
     else:
-        potentials = anneal(
-            pairs, clouds, p, blurs, bounded=not (check or clouds.device.type == "cpu")
-        )
+        bounded = not (check or clouds.device.type == "cpu")
+        potentials = anneal(pairs, clouds, p, blurs, terms, bounded=bounded)
         temperatures = blurs**p
 
     # By the envelope theorem the gradient passes through the last softmin alone.
-    potentials, by_points = pairs.softmin(potentials, temperatures, bool(clouds.trained_points))
+    potentials, by_points = pairs.softmin(
+        potentials, temperatures, terms, bool(clouds.trained_points)
+    )
     if laxity is not None:
         potentials = worth(potentials, laxity[:, None, None])
     # A point's potential against the other cloud, less that against its own.

@@ -15,6 +15,7 @@ LOSSES = {
     "sinkhorn": partial(sinkhorn, blur=torch.tensor([0.5, 2.0]), converge=False),
     "p = 1": partial(sinkhorn, p=1, blur=1.0, converge=False),
     "reach": partial(sinkhorn, blur=1.0, converge=False, reach=torch.tensor([0.7, 2.0])),
+    "biased": partial(sinkhorn, blur=1.0, converge=False, debias=False),
     "mmd": partial(mmd, bandwidths=torch.tensor([[0.5, 1.0], [2.0, 3.0]])),
     "biased mmd": partial(mmd, bandwidths=1.0, unbiased=False),
     "rows": partial(

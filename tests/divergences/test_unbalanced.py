@@ -79,3 +79,18 @@ def test_each_replica_has_its_own_reach(backend):
 def test_a_bad_reach_is_named(reach):
     with pytest.raises(ValueError, match="reach must be positive and finite"):
         sinkhorn([[0.0]], [[3.0]], reach=reach)
+
+
+@pytest.mark.parametrize("reach", [None, 1.0])
+def test_without_debiasing_it_is_geomloss_s_plain_cost(backend, reach, relative_error):
+    x, y, a, b = weighted_clouds()
+    expected = SamplesLoss(blur=0.05, reach=reach, debias=False, backend="tensorized")(a, x, b, y)
+    found = sinkhorn(x, y, converge=False, reach=reach, debias=False, x_weights=a, y_weights=b)
+    assert relative_error(found, expected) < 1e-4
+    assert relative_error(*(torch.autograd.grad(value, x)[0] for value in (found, expected))) < 3e-3
+
+
+def test_without_debiasing_the_converged_value_is_the_primal(relative_error):
+    x, y, a, b = weighted_clouds()
+    found = sinkhorn(x, y, blur=0.4, reach=1.0, debias=False, x_weights=a, y_weights=b)
+    assert relative_error(found, primal_cost(x, y, a, b, 0.4**2, 1.0)) < 0.01

@@ -53,7 +53,9 @@ def test_a_replica_in_a_stack_equals_the_same_replica_alone(
         alone = session_of(cell, [replicas[index]], device=device)
         assert alone.trainer.fit().steps[0] == stopped[index]
         (expected,) = alone.predictions("validation")
-        assert after[index].logits == pytest.approx(expected.logits, abs=1e-4)
+        # A GPU picks its kernels by the stack's width, and Adam magnifies their rounding.
+        tolerance = 1e-4 if device == "cpu" else 2e-3
+        assert after[index].logits == pytest.approx(expected.logits, abs=tolerance)
         assert abs(after[index].logits - before[index].logits).max() > 1e-2
 
 
