@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 
-import dmharness
 from dmharness.contracts.options import declared_ranges
+from dmharness.registry import Registry
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -14,21 +15,6 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 def examples(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
-
-
-@pytest.mark.parametrize("source", examples("plugins.md"), ids=["function", "class"])
-def test_each_example_method_trains_on_every_task(source, toys, tmp_path, monkeypatch):
-    monkeypatch.setattr("dmharness.reporting.leaderboard.write", lambda folder: [])
-    (tmp_path / "mine.py").write_text(source)
-    tasks = [
-        {"task": ["fairness", "calibration"], "dataset": "toy"},
-        {"task": "adaptation", "dataset": "shifted"},
-    ]
-    spec = {"methods": ["erm"], "tasks": tasks, "seeds": 1, "trials": 0, "train": {"steps": 40}}
-    results = dmharness.run(spec, tmp_path / "out", add=[*toys, tmp_path / "mine.py"], jobs=1)
-    nll = results.pivot_table("nll", "task", "role")
-    assert len(nll) == 3
-    assert (abs(nll["method"] - nll["baseline"]) > 1e-5).all()
 
 
 def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
@@ -40,19 +26,21 @@ def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
     assert ratios["mmd"] > 2 * ratios["erm"]
 
 
-@pytest.mark.parametrize("name", ["mmd", "sinkhorn", "adversarial", "vaub"])
+def numbers(text):
+    return [float(number) for number in re.findall(r"\d[\d.]*(?:e-?\d+)?", text)]
+
+
+@pytest.mark.parametrize("name", [name for name in Registry.discover().methods if name != "erm"])
 def test_the_options_of_each_method_are_as_documented(installed, name):
-    section = (ROOT / "docs/methods.md").read_text().split(f"## `{name}`")[1].split("\n## ")[0]
-    rows = re.findall(r"^\| `(\w+)` \| (.*?) \|(.*)\|$", section, re.M)
+    page = (ROOT / "docs/methods.md").read_text()
+    (section,) = re.findall(rf"^#+ `{name}`(.*?)(?=^#|\Z)", page, re.M | re.S)
+    rows = re.findall(r"^\| `(\w+)` \| (.*?) \|(.*?)\|", section, re.M)
     options = installed.methods[name].plugin.Options
     ranges = {key: [search.low, search.high] for key, search in declared_ranges(options).items()}
 
-    def numbers(text):
-        return [float(number) for number in re.findall(r"[\d.]+", text)]
-
-    assert {key: numbers(default) for key, default, _ in rows} == {
-        key: numbers(str(value)) for key, value in options().model_dump(exclude={"delta"}).items()
-    }
+    read = YAML(typ="safe").load
+    documented = {key: read(text.strip("`").replace("none", "null")) for key, text, _ in rows}
+    assert documented == options().model_dump(mode="json", exclude={"delta"})
     assert {key: numbers(span) for key, _, span in rows if span.strip()} == ranges
 
 

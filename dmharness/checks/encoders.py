@@ -76,12 +76,12 @@ def rows_are_independent(subject: Subject) -> None:
 
 @SUITE.check(
     "Replicas share one module and swap its parameters and buffers. Keep whatever is random or "
-    "changes in training in those, with register_buffer, and update buffers in place."
+    "changes in training in those, with register_buffer, and not in plain attributes."
 )
 def stacked_equals_looped(subject: Subject) -> None:
     _rehearsal(subject).verify_stacking()
 
 
-@SUITE.check("Draw from torch's global generator, which is seeded for each replica.")
+@SUITE.check("Draw from the global generators, which are seeded for each replica.")
 def same_seed_same_result(subject: Subject) -> None:
     _rehearsal(subject).verify_repeatable()

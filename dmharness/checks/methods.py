@@ -111,6 +111,15 @@ def differs_from_weight_0(subject: Subject) -> None:
 
 
 @SUITE.check(
+    "Draw from setup.randomness, or in a plain function from the global generators of torch, numpy "
+    "or random. A library with its own generator, such as POT, needs a seed drawn from those: "
+    "`seed=random.getrandbits(31)`. Keep no state in a class or a module."
+)
+def same_seed_same_result(subject: Subject) -> None:
+    Rehearsal(_cell(subject), TwoClasses().load({})).verify_repeatable()
+
+
+@SUITE.check(
     "Never reduce over the first axis. Read a tuned option with setup.per_replica and not from "
     "options[0], take layers from dmharness.training.layers and noise from setup.randomness, and "
     "keep nothing between calls of a plain function."
@@ -170,14 +179,6 @@ def three_groups(subject: Subject) -> None:
     for group in range(3):
         if torch.equal(penalty(group), usual):
             raise Breach(f"with three groups, the penalty does not depend on clouds[{group}]")
-
-
-@SUITE.check(
-    "Draw from setup.randomness, or in a plain function from the global generators of torch, "
-    "numpy or random. Make no unseeded generator, and keep no state in a class or a module."
-)
-def same_seed_same_result(subject: Subject) -> None:
-    Rehearsal(_cell(subject), TwoClasses().load({})).verify_repeatable()
 
 
 @SUITE.check(replaying.MEND)

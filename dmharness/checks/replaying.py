@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -34,11 +35,29 @@ class _Recording(TorchDispatchMode):
         arrays = [each for each in given if isinstance(each, Tensor) and each.dim()]
         if name in _WAIT_FOR_THE_DEVICE:
             raise RuntimeError(f"{name.strip('_')} makes the host wait for a GPU")
-        if any(array.is_cpu or name == "lift_fresh" for array in arrays):
+        if any(array.is_cpu for array in arrays):
             raise RuntimeError("a tensor is made on the host")
         numbers = [each for each in given if isinstance(each, int | float)]
         self.operations.append((name, [array.shape for array in arrays], repr(numbers)))
         return operation(*args, **(kwargs or {}))
+
+
+class _NoLiterals(TorchFunctionMode):
+    """Python's numbers reach a GPU by a copy, which the meta device skips unseen."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        copied = False
+        if function in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
+            copied = result.is_meta and not isinstance(args[-1] if args else None, Tensor)
+        elif function in (Tensor.__getitem__, Tensor.__setitem__):
+            indices = args[1] if isinstance(args[1], tuple) else [args[1]]
+            copied = any(isinstance(index, list) for index in indices)
+        if copied:
+            raise RuntimeError("a tensor is made on the host, from Python's numbers")
+        return result
 
 
 def verify_replayable(plugin: Any, prepare: Callable[[], Callable[[], object]]) -> None:
@@ -54,7 +73,7 @@ def verify_replayable(plugin: Any, prepare: Callable[[], Callable[[], object]]) 
         # As in training, the first call may set things up.
         step()
         for _ in range(2):
-            with _Recording() as recording:
+            with _NoLiterals(), _Recording() as recording:
                 step()
             recordings.append(recording.operations)
     except (RuntimeError, TypeError) as error:

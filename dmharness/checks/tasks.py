@@ -3,21 +3,22 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from dmharness import records
 from dmharness.checks import datasets, replaying, synthetic
-from dmharness.checks.probe import gradients
 from dmharness.checks.suite import Breach, NotApplicable, Subject, Suite
 from dmharness.checks.training import Rehearsal, short_cell, unlike_replicas
 from dmharness.contracts.data import Domain, Rows
-from dmharness.contracts.method import Conditions, Need
+from dmharness.contracts.method import Conditions, Need, Setup
 from dmharness.contracts.task import Batch
 from dmharness.errors import DataError
 from dmharness.execution.work import evaluate
 from dmharness.training.loop import Replica, Trainer
+from dmharness.training.randomness import Randomness
 
 SUITE = Suite()
 
@@ -182,14 +183,17 @@ def same_seed_same_result(subject: Subject) -> None:
 def replayable_as_claimed(subject: Subject) -> None:
     def prepare() -> Callable[[], object]:
         rehearsal = _rehearsal(subject)
-        trainer = rehearsal.trainer(unlike_replicas(rehearsal.cell), replaying.META)
-        batch = _batch(trainer)
-
-        def step() -> object:
-            penalty = trainer.matching.penalty(trainer.task.clouds(batch))
-            losses: torch.Tensor = trainer.objective(batch).sum(1) + penalty
-            return gradients(losses, [batch.latent, batch.logits])
-
-        return step
+        replicas = unlike_replicas(rehearsal.cell)
+        real = _batch(rehearsal.trainer(replicas))
+        tensors = {k: v for k, v in vars(real).items() if isinstance(v, torch.Tensor)}
+        emptied: dict[str, Any] = {name: v.to(replaying.META) for name, v in tensors.items()}
+        batch = replace(real, **emptied)
+        options = [rehearsal.cell.settings(replica.hyperparameters)[1] for replica in replicas]
+        task = subject.plugin(options, replaying.META)
+        noise = Randomness([replica.seed for replica in replicas], "check", replaying.META)
+        widths = batch.latent.shape[2], 1, batch.inputs.shape[2]
+        setup = Setup(*widths, noise, classes=rehearsal.problem(0).classes)
+        objective = task.objective(setup).to(replaying.META)
+        return lambda: (objective(batch), task.clouds(batch), task.null_clouds(batch, noise))
 
     replaying.verify_replayable(subject.plugin, prepare)

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from dmharness.checks.suite import CPU, Breach, NotApplicable
 from dmharness.checks.synthetic import TwoClasses
@@ -70,15 +69,15 @@ class Rehearsal:
         table = self.cell.table
         return table.default_task().prepare(self.data, seed, table.train.values.validation_fraction)
 
-    def trainer(self, replicas: Sequence[Replica], device: torch.device = CPU) -> Trainer:
-        return self._trainer(replicas, self._problems(replicas), device)
+    def trainer(self, replicas: Sequence[Replica]) -> Trainer:
+        return self._trainer(replicas, self._problems(replicas))
 
     def trained(self, replicas: Sequence[Replica]) -> list[tuple[Predictions, Predictions]]:
         """Each replica's predictions on validation and test rows."""
         seeds = [replica.seed for replica in replicas]
         with seeded_globals(seeds, CPU):
             problems = self._problems(replicas)
-            trainer = self._trainer(replicas, problems, CPU)
+            trainer = self._trainer(replicas, problems)
             diverged = trainer.fit().diverged
             validation, test = (
                 predict(trainer.model, {s: getattr(p, split) for s, p in problems.items()}, seeds)
@@ -94,13 +93,11 @@ class Rehearsal:
     def _problems(self, replicas: Sequence[Replica]) -> dict[int, Problem]:
         return {seed: self.problem(seed) for seed in {replica.seed for replica in replicas}}
 
-    def _trainer(
-        self, replicas: Sequence[Replica], problems: dict[int, Problem], device: torch.device
-    ) -> Trainer:
+    def _trainer(self, replicas: Sequence[Replica], problems: dict[int, Problem]) -> Trainer:
         train = {seed: problem.train for seed, problem in problems.items()}
         validation = {seed: problem.validation for seed, problem in problems.items()}
         classes = problems[replicas[0].seed].classes
-        return Trainer(self.cell, replicas, train, validation, classes, device)
+        return Trainer(self.cell, replicas, train, validation, classes, CPU)
 
     def verify_effect(self) -> None:
         """At the top of the weight's range, the model must not be that of weight 0."""

@@ -40,8 +40,8 @@ def _naming(schema: Schema, kind: str) -> Schema:
     """The schema with a plugin's name wherever it takes text, alone or in a list."""
     if schema.get("type") == "string":
         return _reference(f"{kind}-name")
-    if "anyOf" in schema:
-        return schema | {"anyOf": [_naming(member, kind) for member in schema["anyOf"]]}
+    for union in schema.keys() & {"anyOf", "oneOf"}:
+        return schema | {union: [_naming(member, kind) for member in schema[union]]}
     return schema | {"items": _naming(schema["items"], kind)} if "items" in schema else schema
 
 

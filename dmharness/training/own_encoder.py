@@ -1,7 +1,5 @@
 """An ordinary torch module, looped over the replicas of a stack."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain
 
 import torch
@@ -9,7 +7,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from dmharness.contracts.encoder import Encoder
-from dmharness.training.randomness import Randomness
+from dmharness.training.randomness import Randomness, seeded_globals
 
 
 class LoopedEncoder(nn.Module):
@@ -23,8 +21,8 @@ class LoopedEncoder(nn.Module):
         self._seeds = (randomness.uniform() * 2**24).long().tolist()
         self._steps = 0
         modules = []
-        for replica in range(randomness.replicas):
-            with self._seeded(replica):
+        for seed in self._seeds:
+            with seeded_globals([seed], self._device):
                 module = encoder.build(shape)
                 if not isinstance(module, nn.Module):
                     kind = type(module).__name__
@@ -42,36 +40,30 @@ class LoopedEncoder(nn.Module):
         self._template = (modules[0],)
 
         states = [dict(chain(m.named_parameters(), m.named_buffers())) for m in modules]
-        self._names = list(states[0])
-        for number, name in enumerate(self._names):
+        self._state = [name for name, _ in modules[0].named_buffers()]
+        self._held_as = {name: f"tensor_{number}" for number, name in enumerate(states[0])}
+        for name, held in self._held_as.items():
             stacked = torch.stack([state[name].detach() for state in states])
             if states[0][name].requires_grad:
-                self.register_parameter(f"tensor_{number}", nn.Parameter(stacked))
+                self.register_parameter(held, nn.Parameter(stacked))
             else:
-                self.register_buffer(f"tensor_{number}", stacked)
+                self.register_buffer(held, stacked)
 
     def forward(self, inputs: Tensor, training: bool) -> Tensor:
         (module,) = self._template
         module.train(training)
         self._steps += training
-        stacks = [getattr(self, f"tensor_{number}") for number in range(len(self._names))]
-        # A buffer's rows are aliased rather than viewed: views share one version counter, so
-        # one replica's update in place would spoil what autograd saved for another.
-        parts = [s.unbind() if s.requires_grad else [row.data for row in s] for s in stacks]
+        parts = {name: getattr(self, held).unbind() for name, held in self._held_as.items()}
         outputs = []
         for replica, rows in enumerate(inputs):
-            tensors = {name: part[replica] for name, part in zip(self._names, parts, strict=True)}
-            with self._seeded(replica, self._steps * training):
-                outputs.append(functional_call(module, tensors, (rows,)).reshape(len(rows), -1))
+            tensors = {name: part[replica] for name, part in parts.items()}
+            # Copies of what the module may change: rows of a stack share one version counter, so
+            # one replica's update in place would spoil what autograd saved for another.
+            tensors |= {name: tensors[name].clone() for name in self._state}
+            with seeded_globals([self._seeds[replica], self._steps * training], self._device):
+                output = functional_call(module, tensors, (rows.clone(),))
+            outputs.append(output.reshape(len(rows), -1))
+            # A buffer that was assigned anew, rather than updated, is in `tensors` as well.
+            for name in self._state if training else ():
+                parts[name][replica].copy_(tensors[name].detach())
         return torch.stack(outputs)
-
-    @contextmanager
-    def _seeded(self, replica: int, step: int = 0) -> Iterator[None]:
-        """Initial weights and dropout come from the global generators."""
-        on_gpu = self._device.type == "cuda"
-        seed = (self._seeds[replica] + step * 0x9E3779B1) % 2**32
-        with torch.random.fork_rng([self._device] if on_gpu else []):
-            torch.default_generator.manual_seed(seed)
-            if on_gpu:
-                torch.cuda.manual_seed(seed)
-            yield

@@ -1,0 +1,35 @@
+"""Every bundled plugin keeps its contract, by the suites that outside authors import."""
+
+from pathlib import Path
+
+import pytest
+
+from dmharness import testing
+from dmharness.registry import Registry
+
+CONTRACTS = {
+    "method": testing.MethodContract,
+    "task": testing.TaskContract,
+    "dataset": testing.DatasetContract,
+    "encoder": testing.EncoderContract,
+}
+REGISTRY = Registry.discover()
+
+
+@pytest.fixture(autouse=True)
+def _bundled_files_only(monkeypatch, tmp_path):
+    """Or the time taken would depend on what this machine has downloaded."""
+    monkeypatch.setenv("DMHARNESS_DATA", str(tmp_path))
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: Path(tmp_path))
+
+
+for catalogue in REGISTRY.catalogues:
+    for name, entry in catalogue.items():
+        if entry.package.startswith("dmharness") and name != "erm":
+            title = f"Test {catalogue.kind} {name}"
+            globals()[title] = type(title, (CONTRACTS[catalogue.kind],), {"plugin": entry.plugin})
+
+
+def test_none_is_left_out_for_being_broken():
+    assert (REGISTRY.broken, REGISTRY.conflicts) == ([], [])
+    assert {"Test method vaub", "Test task calibration", "Test dataset adult"} <= globals().keys()
