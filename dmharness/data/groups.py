@@ -47,13 +47,12 @@ class GroupOptions(Options):
     def refuse_other_columns(self, columns: Columns, key: str) -> None:
         """Raises ValueError unless each column in these options is one of those under `key`."""
         used = set(map(_folded, as_list(columns)))
-        named = [*self.cuts, *self.pool_except]
-        for column in named:
-            if _folded(column) not in used:
-                option = "cuts" if column in self.cuts else "pool_except"
-                raise ValueError(f"`{option}` names '{column}', which is not in `{key}`")
-        if len(set(map(_folded, named))) < len(named):
-            raise ValueError("a column may appear only once in `cuts` and `pool_except` together")
+        for option, named in (("cuts", self.cuts), ("pool_except", self.pool_except)):
+            for column in named:
+                if _folded(column) not in used:
+                    raise ValueError(f"`{option}` names '{column}', which is not in `{key}`")
+            if len(set(map(_folded, named))) < len(named):
+                raise ValueError(f"`{option}` names a column twice")
 
 
 @dataclass(frozen=True)
@@ -134,17 +133,10 @@ def _levels(values: "pd.Series[Any]", options: GroupOptions) -> tuple[Integers, 
         next((given for name, given in option.items() if _folded(name) == _folded(column)), ())
         for option in (options.cuts, options.pool_except)
     )
-    if cuts:
-        if not numeric:
-            raise DataError(f"`cuts` needs numbers, and the column '{column}' holds categories")
-        codes = pd.cut(values, [-math.inf, *map(float, cuts), math.inf], right=False, labels=False)
-        ends = [_name(cut) for cut in cuts]
-        spans = [f"{low} to under {high}" for low, high in pairwise(ends)]
-        levels = [f"under {ends[0]}", *spans, f"{ends[-1]} and over", MISSING]
-        return np.asarray(codes.fillna(len(cuts) + 1), dtype=np.int64), levels
-
-    found, distinct = pd.factorize(values, sort=True)
-    if numeric and not kept and len(distinct) > MAX_NUMERIC_GROUPS:
+    if cuts and not numeric:
+        raise DataError(f"`cuts` needs numbers, and the column '{column}' holds categories")
+    found, distinct = pd.factorize(_spans(values, cuts) if cuts else values, sort=True)
+    if numeric and not (cuts or kept) and len(distinct) > MAX_NUMERIC_GROUPS:
         raise DataError(
             f"the column '{column}' holds {len(distinct):,} different numbers, too many to be "
             f"groups. Say where groups start, as in `cuts: {{{column}: [{values.median():g}]}}`"
@@ -156,6 +148,13 @@ def _levels(values: "pd.Series[Any]", options: GroupOptions) -> tuple[Integers, 
     apart = {_find(_name(value), levels, f"{column} value") for value in kept}
     stays = np.array([level in apart for level in levels])
     return np.where(stays[found], found, len(levels)), [*levels, OTHER]
+
+
+def _spans(values: "pd.Series[Any]", cuts: Sequence[Any]) -> "pd.Series[Any]":
+    ends = [_name(cut) for cut in cuts]
+    between = [f"{low} to under {high}" for low, high in pairwise(ends)]
+    names = [f"under {ends[0]}", *between, f"{ends[-1]} and over"]
+    return pd.cut(values, [-math.inf, *cuts, math.inf], right=False, labels=names)
 
 
 def _find(name: str, choices: Iterable[str], kind: str) -> str:

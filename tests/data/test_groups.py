@@ -34,6 +34,11 @@ def named(wanted, columns=PEOPLE, **options):
             ["under 25", "25 to under 40", "(missing)", "60 and over"],
         ),
         ("sex", {"pool_except": {"sex": ["M"]}}, ["m", "(other)", "(other)", "(other)"]),
+        (
+            "age",
+            {"cuts": {"age": [25]}, "pool_except": {"age": ["under 25"]}},
+            ["under 25", "(other)", "(other)", "(other)"],
+        ),
         ("code", {"pool_except": {"code": [2]}}, ["(other)", "2", "2", "(other)"]),
     ],
 )

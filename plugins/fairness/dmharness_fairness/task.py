@@ -90,7 +90,12 @@ class Fairness(Task):
         if classes < 2:
             found = "there is only one" if classes else "this label is a quantity (regression)"
             raise DataError(f"fairness needs a label with two classes or more, and {found}")
-        groups = form_groups(data.source, self.options.sensitive, self.options)
+        try:
+            groups = form_groups(data.source, self.options.sensitive, self.options)
+        except DataError as error:
+            if "sensitive" in self.options.model_fields_set:
+                raise
+            raise DataError(f"`sensitive` is 'sex' unless stated, and {error}") from None
         held_out = validation_mask(classes * groups.train + train.labels, validation_fraction, seed)
         strata = self._strata(classes)
         require_rows(groups, held_out)
