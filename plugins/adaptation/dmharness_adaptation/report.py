@@ -12,7 +12,7 @@ from dmharness.reporting.wording import listed, number, with_margin
 
 class AdaptationReport(TaskReport):
     task = "adaptation"
-    undefined: ClassVar = {"target_accuracy": "the target has no labels, so it cannot be known"}
+    undefined: ClassVar = {"target_accuracy": "the target has no labels"}
 
     def ranking_rule(self) -> str:
         names = list(self.table.record.test_rows)

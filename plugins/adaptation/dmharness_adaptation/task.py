@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import Field, field_validator
+from pydantic import Field
 from scipy.spatial.distance import jensenshannon
 
 from dmharness import hookimpl, metrics
@@ -84,13 +84,6 @@ class Adaptation(Task):
         """Without it, the dataset's own."""
         scorer: ScorerName = "neighbours"
         """What selects a trial. None of them reads a target label."""
-
-        @field_validator("source")
-        @classmethod
-        def _refuse_repeats(cls, source: object) -> object:
-            if isinstance(source, tuple) and len(set(source)) < len(source):
-                raise ValueError("names a domain twice")
-            return source
 
         @property
         def sources(self) -> tuple[str, ...]:

@@ -48,7 +48,7 @@ class Communities(Dataset):
     name = "communities"
     credit = "Communities and Crime: Redmond, UCI, doi:10.24432/C53W3X, CC BY 4.0."
     files = (COMMUNITIES,)
-    defaults: ClassVar = {"train": {"steps": 300, "batch_size": 128}}
+    defaults: ClassVar = {"train": {"steps": 300, "batch_size": 128, "weight_decay": 5.0}}
     classes: ClassVar[tuple[str, ...]] = ()
 
     def labels(self, rates: NDArray[np.float64]) -> NDArray[Any]:
@@ -61,7 +61,8 @@ class Communities(Dataset):
         race = np.where(above, "higher Black share", "lower Black share")
         # The 22 columns of a police survey are empty for 84% of the communities.
         known = table.drop(columns=IDENTIFIERS).dropna(axis=1, thresh=len(table) // 2)
-        features = with_categories(pd.concat([known, pd.Series(race, name="race")], axis=1))
+        # The copy joins the columns into one block, without which pandas warns at each new one.
+        features = with_categories(pd.concat([known, pd.Series(race, name="race")], axis=1)).copy()
         return Data(
             self.classes, split_domain(self.name, features, self.labels(rates), race, rates)
         )

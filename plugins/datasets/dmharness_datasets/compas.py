@@ -28,7 +28,7 @@ class Compas(Dataset):
     name = "compas"
     credit = "COMPAS: Angwin, Larson, Mattu and Kirchner, ProPublica (2016)."
     files = (COMPAS,)
-    defaults: ClassVar = {"train": {"steps": 500, "batch_size": 256}}
+    defaults: ClassVar = {"train": {"steps": 500}}
 
     def load(self, paths: Mapping[str, Path]) -> Data:
         table = pd.read_csv(

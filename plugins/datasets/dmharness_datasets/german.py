@@ -28,7 +28,7 @@ class German(Dataset):
     name = "german"
     credit = "German credit: Hofmann (1994), UCI, doi:10.24432/C5NC77, CC BY 4.0."
     files = (GERMAN,)
-    defaults: ClassVar = {"train": {"steps": 300, "batch_size": 128}}
+    defaults: ClassVar = {"train": {"steps": 300, "batch_size": 128, "weight_decay": 10.0}}
 
     def load(self, paths: Mapping[str, Path]) -> Data:
         table = pd.read_csv(paths[GERMAN.path], sep=" ", names=COLUMNS)

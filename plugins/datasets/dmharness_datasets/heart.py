@@ -38,7 +38,10 @@ class Heart(Dataset):
         "doi:10.24432/C52P4X, CC BY 4.0."
     )
     files = tuple(HEART.values())
-    defaults: ClassVar = {"train": {"steps": 300, "batch_size": 128}}
+    defaults: ClassVar = {
+        "model": {"layer_norm": False},
+        "train": {"steps": 300, "batch_size": 128, "weight_decay": 10.0},
+    }
 
     def load(self, paths: Mapping[str, Path]) -> Data:
         source, target, *others = (_hospital(name, paths[f.path]) for name, f in HEART.items())

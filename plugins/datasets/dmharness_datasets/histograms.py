@@ -26,7 +26,10 @@ class OfficeCaltech(Dataset):
         "and Griffin et al. (2007)."
     )
     files = tuple(OFFICE_CALTECH.values())
-    defaults: ClassVar = {"train": {"steps": 400, "batch_size": 128}}
+    defaults: ClassVar = {
+        "model": {"layer_norm": False},
+        "train": {"steps": 400, "batch_size": 128, "weight_decay": 3.0},
+    }
 
     def load(self, paths: Mapping[str, Path]) -> Data:
         return _data(OBJECTS, OFFICE_CALTECH, paths, first_label=1)
@@ -38,7 +41,10 @@ class Amazon(Dataset):
     name = "amazon"
     credit = "Amazon reviews: Blitzer, Dredze and Pereira (2007); Chen et al. (2012)."
     files = tuple(AMAZON.values())
-    defaults: ClassVar = {"train": {"steps": 400, "batch_size": 128}}
+    defaults: ClassVar = {
+        "model": {"layer_norm": False},
+        "train": {"steps": 400, "batch_size": 128, "weight_decay": 10.0},
+    }
 
     def load(self, paths: Mapping[str, Path]) -> Data:
         return _data(("negative", "positive"), AMAZON, paths, first_label=0)

@@ -5,7 +5,13 @@ import struct
 
 import numpy as np
 import pytest
-from dmharness.plugins.datasets.dmharness_datasets import Adult, MnistToDigits, MnistToUsps, files
+from dmharness.plugins.datasets.dmharness_datasets import (
+    Adult,
+    MnistToDigits,
+    MnistToUsps,
+    UspsToMnist,
+    files,
+)
 from sklearn.datasets import load_digits
 from sklearn.neighbors import NearestCentroid
 from torchvision.datasets import MNIST, USPS
@@ -112,4 +118,6 @@ def test_mnist_usps_reads_the_publishers_formats(tmp_path):
     assert corner[:3, :7] == pytest.approx(1)
     assert corner.mean() == pytest.approx(1 / 8, abs=0.01), "resized whole, not cropped"
     assert (blank.max(), full.min()) == (0, 1)
+    back = UspsToMnist().load(paths)
+    assert [(d.name, d.test.labels[0]) for d in back.domains] == [("usps", 9), ("mnist", 7)]
     assert {path for path in tmp_path.rglob("*") if path.is_file()} == set(paths.values())

@@ -1,0 +1,170 @@
+"""Each loader on made-up rows in its publisher's format, and on the real files if at hand."""
+
+import bz2
+import hashlib
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from dmharness.plugins.datasets.dmharness_datasets import communities, dmharness_datasets, files
+from dmharness.plugins.datasets.dmharness_datasets.splits import every_third
+from scipy.io import savemat
+
+from dmharness.data.files import load_datasets
+
+DATASETS = {dataset.name: dataset for dataset in dmharness_datasets()}
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(name, content):
+        paths = {file.path: tmp_path / Path(file.path).name for file in DATASETS[name].files}
+        for path in paths.values():
+            savemat(path, content) if isinstance(content, dict) else path.write_text(content)
+        return DATASETS[name]().load(paths)
+
+    return load
+
+
+def whole(domain):
+    splits = (domain.train, domain.test)
+    return pd.concat([pd.DataFrame(rows.features).assign(y=rows.labels) for rows in splits])
+
+
+def test_every_third_row_of_each_stratum_is_held_out():
+    assert np.flatnonzero(every_third([1, 0, 1, 0, 1, 0, 0])).tolist() == [2, 5]
+    labels, groups = np.random.default_rng(0).integers(3, size=(2, 500))
+    held_out = every_third(labels, groups)
+    for stratum in (labels, 3 * labels + groups):
+        assert np.bincount(stratum[held_out]) == pytest.approx(np.bincount(stratum) / 3, abs=0.99)
+
+
+def test_compas_filters_rows_and_picks_columns_by_name(load):
+    header = (
+        "name,two_year_recid,age,race,days_b_screening_arrest,is_recid,c_charge_degree,score_text,"
+        "sex,juv_fel_count,juv_misd_count,juv_other_count,priors_count,decile_score,priors_count"
+    )
+    kept = ["1,20,Asian,-30,1,F,Low", "0,21,Native American,30,0,M,High", "0,22,Hispanic,0,0,F,Low"]
+    left_out = ["31,0,F,Low", "-31,0,F,Low", ",0,F,Low", "0,-1,F,Low", "0,0,O,Low", "0,0,F,N/A"]
+    rows = [*kept, *(f"0,99,Other,{row}" for row in left_out)]
+    data = load("compas", "\n".join([header, *(f'"A, B",{r},Male,0,0,0,4,9,4' for r in rows)]))
+    table = whole(data.source).sort_values("age")
+    expected = [[20, "Other", 1], [21, "Other", 0], [22, "Hispanic", 0]]
+    assert table[["age", "race", "y"]].to_numpy().tolist() == expected
+    assert not {"name", "is_recid", "score_text", "decile_score", "priors_count.1"} & set(table)
+
+
+def test_german_is_the_publishers_file_with_sex_and_age_as_groups():
+    unpacked = hashlib.sha256(bz2.decompress(files.GERMAN.bundled.read_bytes())).hexdigest()
+    assert unpacked == "b21f3d81db8071257d5ff1deaeba1fd4303b62712e6fcc9715c7a86202cb5871"
+    data = load_datasets([DATASETS["german"]], None, pytest.fail)["german"].data
+    table = whole(data.source)
+    assert (data.classes[1], table["y"].sum(), len(data.source.test.labels)) == ("good", 700, 333)
+    assert table["sex"].value_counts().to_dict() == {"Male": 690, "Female": 310}
+    assert (table["age_group"] == "25 or under").sum() == 190
+    assert "age" not in table
+    assert not table.isin([f"A9{code}" for code in range(1, 6)]).any(axis=None)
+
+
+def test_the_bundled_files_stay_under_3_mb():
+    assert sum(path.stat().st_size for path in files.GERMAN.bundled.parent.iterdir()) < 3_000_000
+
+
+def test_bank_drops_the_duration_and_groups_the_age(load):
+    rows = [
+        f'{age};"unknown";{age};300;"{"yes" if age > 25 else "no"}"' for age in (24, 25, 60, 61)
+    ]
+    data = load("bank", "\n".join(['"age";"job";"balance";"duration";"y"', *rows]))
+    table = whole(data.source).sort_values("balance")
+    assert list(table) == ["job", "balance", "age_group", "y"]
+    assert (table["age_group"] == "25 to 60").tolist() == [False, True, True, False]
+    assert table["y"].tolist() == [0, 0, 1, 1]
+
+
+def test_communities_as_a_rate_and_as_levels(load):
+    rates = [0.0, 0.09, 0.1, 0.25, 0.26, 1.0]
+    table = pd.DataFrame(0.5, range(6), communities.NAMES.split()).assign(
+        communityname="Town",
+        racepctblack=[0.06] * 3 + [0.07] * 3,
+        PolicCars=[0.1, *"?????"],
+        OtherPerCap=["?", *[0.1] * 5],
+        ViolentCrimesPerPop=rates,
+    )
+    text = table.to_csv(header=False, index=False)
+    real, levels = load("communities", text), load("communities-levels", text)
+    assert (real.classes, levels.classes) == ((), ("low", "medium", "high"))
+    assert [d.source.train.labels.dtype for d in (real, levels)] == [np.float64, np.int64]
+    assert real.source.test.features.equals(levels.source.test.features)
+    loaded = whole(real.source).assign(level=whole(levels.source)["y"].array).sort_values("y")
+    assert (loaded["y"].tolist(), loaded["level"].tolist()) == (rates, [0, 0, 1, 1, 2, 2])
+    assert (loaded["race"] == "higher Black share").tolist() == [False] * 3 + [True] * 3
+    assert set(table) - set(loaded) == {
+        *("state", "county", "community", "communityname", "fold"),
+        *("racepctblack", "PolicCars", "ViolentCrimesPerPop"),
+    }
+
+
+def test_heart_marks_what_was_not_measured(load):
+    rows = ["1.0,1.0,4.0,0,200,0,0,150,0,0,1,0,7.0,3", "2,0,2,120,0,?,0,?,0,.5,?,?,?,0"]
+    data = load("heart", "\n".join(rows))
+    assert [d.name for d in data.domains] == ["cleveland", "hungary", "switzerland", "long-beach"]
+    first, second = (row for _, row in whole(data.target).iterrows())
+    assert list(first.index[first.isna()]) == ["trestbps"]
+    assert list(second.index[second.isna()]) == ["chol", "fbs", "thalach", "slope", "ca", "thal"]
+    assert first[["sex", "thal", "oldpeak", "y"]].tolist() == ["Male", "reversible defect", 0, 1]
+    assert second["y"] == 0
+
+
+@pytest.mark.parametrize(("name", "stored"), [("office-caltech", [1, 10]), ("amazon", [0, 1])])
+def test_histograms_become_roots_of_shares(load, name, stored):
+    counts = np.array([[90, 160, 0], [0, 0, 0]], np.uint8)
+    data = load(name, {"fts": counts, "labels": np.array(stored, np.uint8)[:, None]})
+    assert len({domain.name for domain in data.domains}) == 4
+    rows = data.others[1].train
+    assert rows.labels.tolist() == [0, len(data.classes) - 1]
+    assert rows.features == pytest.approx(np.array([[0.6, 0.8, 0], [0, 0, 0]]))
+
+
+def real(name):
+    folder = Path(os.environ.get("DMHARNESS_DATA", os.devnull))
+    if not all((folder / file.path).exists() for file in DATASETS[name].files):
+        pytest.skip(f"$DMHARNESS_DATA lacks the files of {name}")
+    return load_datasets([DATASETS[name]], folder, pytest.fail, download=False)[name].data
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("compas", [[3363, 2809]]),
+        ("bank", [[39_922, 5289]]),
+        ("communities-levels", [[679, 662, 653]]),
+        ("heart", [[164, 139], [188, 106], [8, 115], [51, 149]]),
+        ("amazon", [[1000, 1000], [1000, 999], [1000, 999], [1000, 998]]),
+        (
+            "office-caltech",
+            [
+                [92, 82, 94, 99, 100, 100, 99, 100, 94, 98],
+                [151, 110, 100, 138, 85, 128, 133, 94, 87, 97],
+                [12, 21, 12, 13, 10, 24, 22, 12, 8, 23],
+                [29, 21, 31, 27, 27, 30, 43, 30, 27, 30],
+            ],
+        ),
+    ],
+)
+def test_the_real_files_have_their_known_counts(name, counts):
+    assert [np.bincount(whole(domain)["y"]).tolist() for domain in real(name).domains] == counts
+
+
+def test_the_real_communities_have_their_known_mean_and_groups():
+    table = whole(real("communities").source)
+    assert table["y"].mean() == pytest.approx(0.238, abs=5e-4)
+    assert table["race"].value_counts().tolist() == [1024, 970]
+
+
+@pytest.mark.parametrize("sensitive", ["race", ["sex", "race"]])
+def test_every_group_of_the_real_compas_can_be_evaluated(cell_of, sensitive):
+    task = {"task": "fairness", "dataset": "compas", "sensitive": sensitive}
+    problem = cell_of("erm", task).table.default_task().prepare(real("compas"), 0, 0.2)
+    assert np.bincount(problem.validation.groups).min() >= 5
