@@ -1,7 +1,6 @@
 """The `models/` folder of a run: for each table, the model that its leaderboard recommends."""
 
 import math
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
@@ -11,6 +10,7 @@ from typing import Any
 from dmharness.deployment import stored
 from dmharness.deployment.stored import DESCRIPTION_FILE, TENSORS_FILE, Stored
 from dmharness.errors import UserError
+from dmharness.execution.disk import write_atomically
 from dmharness.reporting import results, sections
 from dmharness.reporting.contract import TaskReport
 from dmharness.reporting.results import Row
@@ -121,17 +121,12 @@ def _save(path: Path, model: Stored, provenance: dict[str, Any]) -> list[str]:
     # The description goes first, because it marks both files as generated. A reader that comes
     # between the two replacements is stopped by the checksum.
     contents = {DESCRIPTION_FILE: model.document(provenance).encode(), TENSORS_FILE: model.tensors}
-    for name, content in contents.items():
-        with (path / f".{name}.partial").open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
     foreign = [] if _is_generated(path) else [n for n in contents if (path / n).exists()]
     lines = []
     for name in foreign:
         backups = (path / f"{name}.~{number}~" for number in count(1))
         backup = (path / name).rename(next(each for each in backups if not each.exists()))
         lines.append(f"{path / name} was not a generated file, and is kept as {backup.name}.")
-    for name in contents:
-        (path / f".{name}.partial").replace(path / name)
+    for name, content in contents.items():
+        write_atomically(path / name, content)
     return lines

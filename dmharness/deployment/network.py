@@ -1,5 +1,6 @@
 """A saved network. It runs in numpy, because importing torch takes longer than most predictions."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 Floats = NDArray[np.float32]
 
 ROWS_PER_BLOCK = 512
-ROWS_PER_STEM_BLOCK = 32
+VALUES_PER_BLOCK = 1 << 19
 LAYER_NORM_EPSILON = 1e-5
 
 
@@ -35,29 +36,33 @@ class Network:
         # An activation sits between each two layers, and counts in their numbering.
         layers = 0 if options["encoder"] else len(options["hidden"])
         self._trunk = [f"trunk.{2 * layer}" for layer in range(layers)]
-        self.block_rows = ROWS_PER_STEM_BLOCK if self._stem else ROWS_PER_BLOCK
+        self._layers = {
+            layer: (weights[f"{layer}.weight"].astype(np.float64), weights[f"{layer}.bias"])
+            for layer in (*self._trunk, "mean", "head")
+        }
+        self.block_rows = max(1, min(ROWS_PER_BLOCK, VALUES_PER_BLOCK // math.prod(input_shape)))
         self.latent_width: int = options["latent"]
 
     def __call__(self, inputs: Floats) -> tuple[Floats, Floats]:
-        """The latent and the logits of at most `block_rows` rows."""
-        # Matrix products round differently for each shape, so every block is filled up to one.
-        block = np.zeros((self.block_rows, *inputs.shape[1:]), dtype=np.float32)
-        block[: len(inputs)] = inputs
-        hidden = self._stem(block) if self._stem else block.reshape(len(block), -1)
+        """The latent and the logits. It is best given `block_rows` rows at a time."""
+        hidden = self._stem(inputs) if self._stem else inputs.reshape(len(inputs), -1)
         for layer in self._trunk:
             hidden = self._linear(layer, hidden)
             np.maximum(hidden, 0, out=hidden)
         if self._layer_norm:
-            spread = np.sqrt(hidden.var(1, keepdims=True) + LAYER_NORM_EPSILON)
-            hidden = (hidden - hidden.mean(1, keepdims=True)) / spread
+            spread = np.sqrt(hidden.var(1, np.float64, keepdims=True) + LAYER_NORM_EPSILON)
+            hidden = (hidden - hidden.mean(1, np.float64, keepdims=True)) / spread
         latent = self._linear("mean", hidden)
         if "salts" in self._weights:
             from dmharness.evaluation.noise import salted_noise
 
-            latent += self._weights["deviation"] * salted_noise(block, self._weights["salts"])
-        return latent[: len(inputs)], self._linear("head", latent)[: len(inputs)]
+            latent += self._weights["deviation"] * salted_noise(inputs, self._weights["salts"])
+        return latent, self._linear("head", latent)
 
     def _linear(self, layer: str, values: Floats) -> Floats:
-        outputs: Floats = values @ self._weights[f"{layer}.weight"]
-        outputs += self._weights[f"{layer}.bias"]
+        # How a matrix product rounds depends on a row's place among the others. In double
+        # precision, that all but never survives the rounding back to single.
+        weight, bias = self._layers[layer]
+        outputs: Floats = (values.astype(np.float64) @ weight).astype(np.float32)
+        outputs += bias
         return outputs

@@ -1,0 +1,102 @@
+"""`models/` agrees with the leaderboard, and keeps what is the user's."""
+
+import shutil
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+
+import dmharness
+from dmharness.deployment.export import write_models
+from dmharness.reporting import leaderboard
+
+TASK = {"task": "fairness", "dataset": "toy", "site": "logit", "min_dp_ratio": 1.0}
+
+
+@pytest.fixture(scope="module")
+def first_run(train, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("out"), TASK)
+
+
+@pytest.fixture
+def out(first_run, tmp_path):
+    return shutil.copytree(first_run.parents[1], tmp_path / "out")
+
+
+@pytest.fixture
+def folder(out, first_run):
+    return out / "models" / first_run.name
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def nothing(cell, seed):
+    return None
+
+
+def test_the_recommended_method_is_saved_even_as_a_miss(out, folder):
+    provenance = dmharness.load(folder).provenance
+    assert leaderboard.recommended(out) == {"fairness-toy-logit": provenance["method"]}
+    assert provenance["requirement_met"] is False
+    assert names(folder) == ["model.json", "model.safetensors"]
+    assert (out / "models" / ".gitignore").read_text() == "*\n"
+
+
+def test_the_seed_is_chosen_on_validation_alone(out):
+    results, asked = pd.read_csv(out / "results.csv"), []
+    for best in (0, 1):
+        scores = {"selection_score": 1.0 * (results["seed"] == best)}
+        scores["accuracy"] = 1 - scores["selection_score"]
+        results.assign(**scores).to_csv(out / "results.csv", index=False)
+        write_models(out, lambda cell, seed: asked.append(seed))
+    assert asked == [0, 1]
+
+
+def test_a_resumed_run_brings_the_same_model_back(train, out, folder):
+    before = [path.read_bytes() for path in sorted(folder.iterdir())]
+    shutil.rmtree(out / "models")
+    assert [path.read_bytes() for path in sorted(train(out, TASK).iterdir())] == before
+
+
+def test_without_weights_a_model_stays_only_while_it_is_the_recommended_one(out, folder, recommend):
+    method = dmharness.load(folder).provenance["method"]
+    (line,) = write_models(out, nothing)
+    assert line.endswith(f"the nearest miss): {folder}")
+    assert dmharness.load(folder).provenance["method"] == method
+
+    recommend("erm" if method == "mmd" else "mmd")
+    (line,) = write_models(out, nothing)
+    assert line.startswith("No model is saved for fairness-toy-logit: the weights of")
+    assert not folder.exists()
+
+
+def test_a_former_tables_model_goes_and_the_users_files_stay(train, out, folder):
+    copy = shutil.copytree(folder, out / "models" / "my-best")
+    (folder / "notes.txt").write_text("mine")
+    taken = out / "models" / "calibration-toy"
+    taken.mkdir()
+    (taken / "model.json").write_text("mine")
+
+    assert train(out, {"task": "calibration", "dataset": "toy"}, ["erm"]) == taken
+    assert names(folder) == ["notes.txt"]
+    assert names(copy) == ["model.json", "model.safetensors"]
+    assert (taken / "model.json.~1~").read_text() == "mine"
+    assert dmharness.load(taken).provenance["task"] == "calibration"
+
+
+def test_a_task_without_an_encoder_saves_nothing(train, installed, tmp_path, monkeypatch):
+    class Bare(installed.tasks["calibration"].plugin):
+        name = "bare"
+
+        def prepare(self, *arguments):
+            return replace(super().prepare(*arguments), encoder=None)
+
+    said = []
+    monkeypatch.setattr(
+        "dmharness.deployment.export.write_models", lambda *a: said.extend(write_models(*a)) or []
+    )
+    folder = train(tmp_path, {"task": "bare", "dataset": "toy"}, ["erm"], add=[Bare])
+    assert not folder.exists()
+    assert said == ["No model is saved for bare-toy: its task gives `Problem` no encoder."]

@@ -1,0 +1,146 @@
+"""A saved model gives the test metrics that results.csv holds for its seed."""
+
+import io
+import textwrap
+
+import numpy as np
+import pandas as pd
+import pytest
+from fairlearn.metrics import demographic_parity_ratio
+from scipy import stats
+from sklearn.metrics import log_loss
+from typer.testing import CliRunner
+
+import dmharness
+from dmharness.cli import app
+from dmharness.errors import PluginError
+
+ENCODER = """
+    import dmharness
+    from torch import nn
+
+    print("loading")
+
+    @dmharness.encoder
+    def mine(shape):
+        return nn.Sequential(nn.Linear(shape[0], 12), nn.BatchNorm1d(12), nn.Tanh(), nn.Dropout())
+"""
+
+
+def predict(*arguments):
+    result = CliRunner().invoke(app, ["predict", *map(str, arguments)], catch_exceptions=False)
+    return pd.read_csv(io.StringIO(result.stdout), dtype={"prediction": str})
+
+
+def reported(folder):
+    """From results.csv, for the best seed on validation."""
+    provenance = dmharness.load(folder, add=list(folder.parents[2].glob("mine.py"))).provenance
+    runs = pd.read_csv(folder.parents[1] / "results.csv")
+    runs = runs[runs["method"] == provenance["method"]]
+    best = runs.loc[runs["selection_score"].idxmax()]
+    assert provenance["seed"] == best["seed"]
+    assert provenance["metrics"]["selection_score"] == pytest.approx(best["selection_score"])
+    return best
+
+
+def check_classes(predicted, labels, accuracy, nll):
+    probs = predicted.filter(like="probability_")
+    probs = probs.rename(columns=lambda name: name.removeprefix("probability_")).sort_index(axis=1)
+    assert (predicted["prediction"] == np.asarray(labels)).mean() == pytest.approx(accuracy)
+    assert log_loss(labels, probs, labels=probs.columns) == pytest.approx(nll, rel=1e-5)
+
+
+@pytest.fixture
+def files(loans, tmp_path):
+    """A dataset of own files with that label, the test rows, and a file of their features."""
+
+    def files(label):
+        unused = {"paid", "amount"} - {label}
+        known, test = (loans(n, n).drop(columns=list(unused)) for n in (700, 600))
+        known.to_csv(tmp_path / "known.csv", index=False, sep=";", decimal=",")
+        test.to_csv(tmp_path / "test.csv", index=False, sep=";", decimal=",")
+        test.drop(columns=label).to_csv(tmp_path / "new.csv", index=False)
+        paths = {"file": str(tmp_path / "known.csv"), "test": str(tmp_path / "test.csv")}
+        return paths | {"label": label}, test, tmp_path / "new.csv"
+
+    return files
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [("vaub", {}), ("mmd", {"objective": "reconstruction"})],
+    ids=["sampled latent", "fair representation"],
+)
+def test_fairness(train, recommend, files, tmp_path, method, options):
+    own, test, _ = files("paid")
+    recommend(method)
+    folder = train(tmp_path / "out", {"task": "fairness", "dataset": own, **options}, [method])
+    test[["owner", "region", "income"]].to_csv(tmp_path / "blind.csv", index=False)
+    predicted, row = predict(folder, tmp_path / "blind.csv"), reported(folder)
+    check_classes(predicted, test["paid"], row["accuracy"], row["nll"])
+    decisions = predicted["prediction"] == "yes"
+    ratio = demographic_parity_ratio(decisions, decisions, sensitive_features=test["sex"])
+    assert ratio == pytest.approx(row["dp_ratio"])
+    measured = dmharness.measure(dmharness.load(folder).transform(test), test["sex"])
+    assert measured.mmd == pytest.approx(row["mmd"], abs=1e-4)
+
+
+def test_calibration_is_saved_with_its_temperature(train, dataset, tmp_path):
+    folder = train(tmp_path / "out", {"task": "calibration", "dataset": "adult"}, ["erm"])
+    adult, row = dataset("adult"), reported(folder)
+    adult.source.test.features.to_csv(tmp_path / "adult.csv", index=False)
+    labels = np.array(adult.classes)[adult.source.test.labels]
+    assert row["nll_scaled"] != pytest.approx(row["nll"], rel=1e-4)
+    predicted = predict(folder, tmp_path / "adult.csv")
+    check_classes(predicted, labels, row["accuracy"], row["nll_scaled"])
+
+
+def test_regression_is_in_the_labels_own_units(train, files, tmp_path):
+    own, test, new = files("amount")
+    folder = train(tmp_path / "out", {"task": "calibration", "dataset": own | {"regression": True}})
+    predicted, row = predict(folder, new).astype(float), reported(folder)
+    assert list(predicted) == ["prediction", "deviation"]
+    errors = test["amount"] - predicted["prediction"]
+    assert np.sqrt(np.mean(errors**2)) == pytest.approx(row["rmse"], rel=1e-5)
+    nll = -stats.norm.logpdf(errors, scale=predicted["deviation"]).mean()
+    assert nll == pytest.approx(row["nll_scaled"], rel=1e-5)
+    model = dmharness.load(folder)
+    assert np.c_[model.predict(test), model.predict_deviation(test)] == pytest.approx(predicted)
+
+
+def test_adaptation_of_a_table(train, loans, tmp_path):
+    source, target, test = (
+        loans(400, seed, shift).drop(columns="amount") for seed, shift in enumerate([0, 1, 1])
+    )
+    own = {"file": source, "target": target, "label": "paid"}
+    folder = train(tmp_path / "out", {"task": "adaptation", "dataset": own | {"test": test}})
+    accuracy = (dmharness.load(folder).predict(test) == test["paid"]).mean()
+    assert accuracy == pytest.approx(reported(folder)["source_accuracy"])
+
+
+@pytest.mark.parametrize("name", ["shifted", "mnist-digits"])
+def test_adaptation_of_arrays_and_images(train, recommend, dataset, tmp_path, name):
+    recommend("vaub")
+    task = {"task": "adaptation", "dataset": name, "train": {"steps": 5}}
+    folder = train(tmp_path / "out", task, ["vaub"], seeds=1, model={"channels": [4], "latent": 4})
+    data, row = dataset(name), reported(folder)
+    np.savez(tmp_path / "new.npz", x=data.target.test.features)
+    labels = np.array(data.classes)[data.target.test.labels]
+    check_classes(predict(folder, tmp_path / "new.npz"), labels, row["target_accuracy"], row["nll"])
+
+
+def test_an_own_encoder_needs_its_own_code(train, files, tmp_path):
+    own, test, new = files("paid")
+    code = tmp_path / "mine.py"
+    code.write_text(textwrap.dedent(ENCODER))
+    task = {"task": "fairness", "dataset": own}
+    folder = train(tmp_path / "out", task, ["erm"], add=[code], model={"encoder": "mine"})
+    row = reported(folder)
+    check_classes(predict(folder, new, "--add", code), test["paid"], row["accuracy"], row["nll"])
+
+    with pytest.raises(PluginError, match=r"needs the code of the encoder 'mine'.*--add"):
+        dmharness.load(folder)
+    for old, changed in (("12", "13"), ("Tanh", "ReLU")):
+        code.write_text(textwrap.dedent(ENCODER.replace(old, changed)))
+        with pytest.raises(PluginError, match="not the one that this model was trained with"):
+            dmharness.load(folder, add=code)

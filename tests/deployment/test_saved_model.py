@@ -1,0 +1,154 @@
+import csv
+import io
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import dmharness
+from dmharness.deployment.writing import csv_chunks
+from dmharness.errors import DataError, UserError
+
+
+@pytest.fixture(scope="module")
+def model(format_1):
+    return dmharness.load(format_1)
+
+
+@pytest.fixture(scope="module")
+def rows(loans):
+    return loans(1200, 5)
+
+
+def lines(model, data):
+    return list(csv.reader(io.StringIO(b"".join(csv_chunks(model, data)).decode(), newline="")))
+
+
+def test_the_first_format_still_gives_its_answers(model, format_1):
+    stored = pd.read_csv(format_1 / "answers.csv")
+    assert (model.predict(format_1 / "answers.csv") == stored["prediction"]).all()
+    expected = stored[["probability_no", "probability_yes"]].to_numpy()
+    assert model.predict_proba(stored) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_row_gets_the_same_answer_in_any_company(model, rows):
+    probs, latent = model.predict_proba(rows), model.transform(rows)
+    shuffled = np.random.default_rng(0).permutation(len(rows))
+    for chosen in (shuffled, shuffled[:37], [1100], [3, 3]):
+        assert (model.predict_proba(rows.iloc[chosen]) == probs[chosen]).all()
+        assert (model.transform(rows.iloc[chosen]) == latent[chosen]).all()
+
+
+def test_only_the_models_own_columns_count(model, rows):
+    assert sorted(model.columns) == ["income", "owner", "region"]
+    other = rows[["region", "owner", "income"]].assign(note="=x", id=range(len(rows)))
+    assert (model.predict_proba(other) == model.predict_proba(rows)).all()
+    with pytest.raises(DataError, match=r"no column 'income'.*'incomes'"):
+        model.predict(rows.rename(columns={"income": "incomes"}))
+
+
+def test_unseen_categories_and_gaps_are_answered(model):
+    new = pd.DataFrame({"income": None, "region": ["west", "moon", "east", None], "owner": True})
+    west, moon, east, missing = model.predict_proba(new)[:, 1]
+    assert west == moon
+    assert len({west, east, missing}) == 3
+
+
+def test_an_infinite_value_is_refused_before_anything_is_written(model, rows):
+    with pytest.raises(DataError, match="infinite"):
+        next(csv_chunks(model, rows.assign(income=np.r_[np.zeros(1199), np.inf])))
+
+
+def test_no_rows_get_no_answers(model, rows):
+    assert model.predict_proba(rows[:0]).shape == (0, 2)
+    assert len(model.predict(rows[:0])) == len(model.transform(rows[:0])) == 0
+    assert lines(model, rows[:0]) == [["prediction", "probability_no", "probability_yes"]]
+
+
+def test_the_csv_holds_the_exact_probabilities_in_order(model, rows, monkeypatch):
+    monkeypatch.setattr("dmharness.deployment.writing.BLOCKS_PER_CHUNK", 1)
+    written = np.array(lines(model, rows)[1:], dtype=object)
+    assert (written[:, 0] == model.predict(rows)).all()
+    assert (written[:, 1:].astype(float) == model.predict_proba(rows)).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [
+        *((name, name) for name in ("-1", "+2.5e3", "-", "<=50K", 'a,"b"\nc', "é")),
+        *((name, f"'{name}") for name in ("=1+1", "@sum", "-1+cmd", "+x")),
+    ],
+)
+def test_a_label_stays_text(model, rows, monkeypatch, name, cell):
+    monkeypatch.setattr(model, "class_names", (name, name))
+    header, first = lines(model, rows[:1])
+    assert (header[1], first[0]) == (f"probability_{name}", cell)
+
+
+@pytest.mark.parametrize("names", [(-1, 1), (False, True), ("007", "7a")], ids=str)
+def test_labels_come_back_as_they_were_given(train, loans, tmp_path, names):
+    frame = loans(300, 0)[["amount", "paid"]]
+    frame["paid"] = frame["paid"].map(dict(zip(("no", "yes"), names, strict=True)))
+    task = {"task": "calibration", "dataset": {"file": frame, "label": "paid"}}
+    predicted = dmharness.load(train(tmp_path, task, ["erm"], seeds=1)).predict(frame)
+    assert (predicted == frame["paid"]).mean() > 0.8
+
+
+def edit(change):
+    def apply(folder):
+        document = json.loads((folder / "model.json").read_text())
+        change(document)
+        (folder / "model.json").write_text(json.dumps(document))
+
+    return apply
+
+
+def cut(name):
+    return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:-9])
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (edit(lambda document: document.update(format=2)), "format 2, newer.*Upgrade"),
+        (edit(lambda document: document.pop("format")), "damaged: it states no format"),
+        (edit(lambda document: document["model"]["classes"].reverse()), "were changed"),
+        (edit(lambda document: document.pop("model")), "were changed"),
+        (edit(dict.clear), "does not describe a dmharness model"),
+        (cut("model.json"), "model.json is damaged"),
+        (cut("model.safetensors"), "do not belong together"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "safetensors cannot be read"),
+        (shutil.rmtree, "not the folder of a model"),
+    ],
+)
+def test_a_harmed_model_is_refused(format_1, tmp_path, harm, message):
+    harm(shutil.copytree(format_1, tmp_path / "model"))
+    with pytest.raises(UserError, match=message):
+        dmharness.load(tmp_path / "model")
+
+
+def test_other_line_endings_are_no_harm(format_1, tmp_path, model, rows):
+    path = shutil.copytree(format_1, tmp_path / "models" / "copy") / "model.json"
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    assert (dmharness.load(path.parent).predict_proba(rows) == model.predict_proba(rows)).all()
+    with pytest.raises(UserError, match=r"Choose one of: .*copy"):
+        dmharness.load(tmp_path)
+
+
+def test_the_command_needs_no_torch_and_lets_its_reader_leave(format_1, loans, tmp_path):
+    loans(20_000, 0).to_csv(tmp_path / "many.csv")
+    command = [sys.executable, "-X", "importtime", "-m", "dmharness", "predict"]
+    with (tmp_path / "errors").open("w") as errors:
+        process = subprocess.Popen(
+            [*command, format_1, tmp_path / "many.csv"], stdout=subprocess.PIPE, stderr=errors
+        )
+        assert process.stdout.readline() == b"prediction,probability_no,probability_yes\n"
+        process.stdout.close()
+        assert process.wait() == 0
+    said = (tmp_path / "errors").read_text().splitlines()
+    assert all(line.startswith("import time:") for line in said)
+    assert not {line.split("|")[-1].strip() for line in said} & {"torch", "sklearn", "numba"}
