@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dmharness.contracts.method import Conditions, Need, NoMatching, Setup
+from dmharness.contracts.method import Cloud, Conditions, Need, NoMatching, Setup
 from dmharness.contracts.options import declared_ranges
 from dmharness.contracts.task import Batch, Split
 from dmharness.spec.cells import Cell, Hyperparameters
@@ -37,6 +37,12 @@ CAP_WITHOUT_RANGE = 100.0
 class Replica:
     seed: int
     hyperparameters: Hyperparameters
+
+
+def _fitted_to(clouds: Sequence[Cloud], setup: Setup) -> Setup:
+    points, probs = clouds[0].points, clouds[0].probs
+    classes = setup.classes if probs is None else probs.shape[2]
+    return replace(setup, dimension=points.shape[2], groups=len(clouds), classes=classes)
 
 
 class Trainer:
@@ -92,7 +98,7 @@ class Trainer:
         conditions = []
         if self.matches:
             conditions = self.task.clouds(self._forward(self.validation, self.validation_rows[0]))
-        setups = (replace(setup, dimension=c[0].points.shape[2], groups=len(c)) for c in conditions)
+        setups = (_fitted_to(clouds, setup) for clouds in conditions)
         self.matching = Matching([cell.method(method_options, s).to(device) for s in setups])
 
         self.weights = setup.per_replica([options.weight for options in method_options])
