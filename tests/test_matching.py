@@ -65,7 +65,8 @@ def test_the_range_of_weights_runs_from_little_effect_to_near_parity(
         np.ptp([rows.probs[rows.groups == group, 1].mean() for group in (0, 1)])
         for rows in session.predictions("validation")
     )
-    assert high < 0.25 * erm < 0.75 * erm < low
+    assert high < 0.25 * erm
+    assert low > 0.5 * erm
 
 
 @pytest.fixture

@@ -32,7 +32,9 @@ class CDAN(GroupClassifier):
         """A wider outer product gives way to this many random products, (a·z)(b·p)."""
 
     def __init__(self, options: Sequence[Options], setup: Setup) -> None:
-        full_width = setup.dimension * setup.classes
+        # A regression has no classes of its own, and its clouds carry two: low and high.
+        classes = setup.classes or 2
+        full_width = setup.dimension * classes
         width = min(full_width, options[0].max_width)
         super().__init__(options, replace(setup, dimension=width))
         self.entropy_weighting = options[0].entropy_weighting
@@ -40,7 +42,7 @@ class CDAN(GroupClassifier):
         if width < full_width:
             # In expectation, these keep the inner products of the outer products.
             of_points = setup.randomness.normal(setup.dimension, width) / math.sqrt(width)
-            self.projections = of_points, setup.randomness.normal(setup.classes, width)
+            self.projections = of_points, setup.randomness.normal(classes, width)
 
     def shown(self, cloud: Cloud) -> Cloud:
         if cloud.probs is None:

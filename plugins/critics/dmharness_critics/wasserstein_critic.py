@@ -26,7 +26,7 @@ class WassersteinCritic(CriticMethod):
     replayable = True
 
     class Options(CriticMethod.Options):
-        weight: Annotated[float, Field(ge=0), Search(0.02, 6.0)] = 0.5
+        weight: Annotated[float, Field(ge=0), Search(0.02, 8.0)] = 0.5
         slope_penalty: Annotated[float, Field(ge=0)] = 10.0
 
     def __init__(self, options: Sequence[Options], setup: Setup) -> None:

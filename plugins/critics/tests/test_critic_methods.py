@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
+from dmharness.contracts.data import Data, Domain, Rows
 from dmharness.contracts.method import Cloud, Setup
 from dmharness.training.randomness import Randomness
 
@@ -111,3 +112,14 @@ def test_cdans_random_products_keep_inner_products(cdan_of):
     assert shown.shape == (1, 6, 1024)
     expected = (points @ points.mT) * (probs @ probs.mT)
     torch.testing.assert_close(shown @ shown.mT, expected, rtol=0.25, atol=0.15)
+
+
+def test_cdan_trains_on_a_regression(cell_of, session_of):
+    inputs = np.random.default_rng(0).normal(size=(200, 3)).astype(np.float32)
+    rows = Rows(inputs, inputs.sum(1))
+    cell = cell_of("cdan", {"task": "calibration", "dataset": "toy"}, train={"steps": 5})
+    replicas = [(0, {"method.weight": weight}) for weight in (0, 50)]
+    session = session_of(cell, replicas, Data((), Domain("line", rows, rows)))
+    session.trainer.fit()
+    unmatched, matched = session.predictions("validation")
+    assert abs(matched.logits - unmatched.logits).max() > 1e-3

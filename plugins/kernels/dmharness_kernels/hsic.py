@@ -36,8 +36,8 @@ class HSIC(PairwiseMethod):
     replayable = True
 
     class Options(Method.Options):
-        weight: Annotated[float, Field(ge=0), Search(0.1, 80.0)] = 5.0
-        bandwidth: Annotated[float, Field(gt=0), Search(0.3, 2.0)] = 0.7
+        weight: Annotated[float, Field(ge=0), Search(0.1, 100.0)] = 5.0
+        bandwidth: Annotated[float, Field(gt=0), Search(0.5, 2.0)] = 1.0
         normalised: bool = True
 
     def __init__(self, options: Sequence[Options], setup: Setup) -> None:

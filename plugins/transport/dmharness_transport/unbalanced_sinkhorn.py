@@ -22,4 +22,4 @@ class UnbalancedSinkhorn(EntropicMethod):
     class Options(EntropicMethod.Options):
         weight: Annotated[float, Field(ge=0), Search(0.05, 100.0)] = 0.5
         blur: Annotated[float, Field(gt=0), Search(0.05, 1.0)] = 0.05
-        reach: Annotated[float, Field(gt=0), Search(0.3, 3.0)] = 1.0
+        reach: Annotated[float, Field(gt=0), Search(0.4, 2.0)] = 1.0
