@@ -1,11 +1,14 @@
 """The `model` and `train` sections of a spec."""
 
+import math
 from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
 from dmharness.contracts.options import Options, Search
 from dmharness.training.precision import Precision
+
+FEWEST_STEPS_BY_EPOCHS = 100
 
 
 class ModelOptions(Options):
@@ -25,6 +28,9 @@ class ModelOptions(Options):
 
 class TrainOptions(Options):
     steps: PositiveInt = 1500
+    max_epochs: Annotated[float, Field(gt=0)] | None = None
+    """Cuts `steps` short on few rows, which a model would learn by heart, but not below 100. A
+    task's default for it lapses once the spec or the dataset states `steps`."""
     batch_size: Annotated[int, Field(ge=4)] = 256
     """The total over groups."""
     learning_rate: Annotated[float, Field(gt=0), Search(1e-3, 1e-2)] = 3e-3
@@ -41,3 +47,10 @@ class TrainOptions(Options):
     """Weights, losses, divergences and predictions are float32 whatever this says."""
     cuda_graphs: bool = True
     """On a GPU, replay each step as one graph where the method and the task allow it."""
+
+    def steps_for(self, rows: int) -> int:
+        """The steps to take on that many training rows."""
+        if self.max_epochs is None:
+            return self.steps
+        allowed = math.ceil(self.max_epochs * rows / self.batch_size)
+        return min(self.steps, max(allowed, FEWEST_STEPS_BY_EPOCHS))

@@ -78,6 +78,7 @@ class Trainer:
             )
             for splits in (train, validation)
         )
+        self.steps = self.options.steps_for(len(train[seeds[0]].labels))
         has_slack = method_options[0].delta is not None
         # A slack's verdict needs a standard error, and so several batches even from few rows.
         self.validation_rows = self.validation.draw(
@@ -107,7 +108,7 @@ class Trainer:
             search = declared_ranges(cell.method.Options).get("weight")
             cap = self.options.multiplier_cap or (search.high if search else CAP_WITHOUT_RANGE)
             deltas = setup.per_replica([options.delta for options in method_options])
-            self.slack = DualAscent(self.weights, deltas, cap, self.options.steps)
+            self.slack = DualAscent(self.weights, deltas, cap, self.steps)
 
         rates = setup.per_replica([options.learning_rate for options in train_options])
         decays = setup.per_replica([options.weight_decay for options in train_options])
@@ -126,7 +127,7 @@ class Trainer:
 
     def fit(self) -> EarlyStopping:
         """Train, and leave each replica of `model` at its stopping point."""
-        steps = self.options.steps
+        steps = self.steps
         kept = list(self.model.state_dict().values())
         if self.slack is not None:
             # Its report is measured afterwards, by the critic of the same moment.
@@ -156,7 +157,7 @@ class Trainer:
         """Take the steps from `start` up to `end`."""
         for first in range(start, end, STEPS_PER_DRAW):
             count = min(STEPS_PER_DRAW, end - first)
-            progress = (torch.arange(first, first + count) + 0.5) / self.options.steps
+            progress = (torch.arange(first, first + count) + 0.5) / self.steps
             warmup = (progress / LEARNING_RATE_WARMUP).clamp(max=1)
             schedule = warmup * torch.cos(progress * math.pi / 2) ** 2
             ramp = (progress / self.options.ramp).clamp(max=1)
