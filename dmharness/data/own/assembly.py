@@ -1,6 +1,8 @@
 """The parts of own data as `Data`, with a test split that no seed changes."""
 
+import os
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,10 +17,12 @@ from dmharness.data.own.names import absent, name_key
 from dmharness.data.own.part import Part
 from dmharness.data.own.parts import PartReader
 from dmharness.data.own.table import Mask
+from dmharness.errors import DataError
 
 
 def read_own_data(entry: OwnData, needed: Collection[str] = ()) -> tuple[Data, list[str]]:
     """The data, and what was understood of it. `needed` may name columns that tasks read."""
+    _check_distinct_files(entry)
     source = PartReader(entry, needed).read()
     further = {
         role: PartReader(entry, needed, role, source).read()
@@ -63,6 +67,16 @@ def held_out_for_test(strata: NDArray[np.int64], fraction: float) -> Mask:
     for rows in np.split(order, np.cumsum(np.bincount(strata))[:-1]):
         held_out[rows[: min(round(fraction * len(rows)), len(rows) - 1)]] = True
     return held_out
+
+
+def _check_distinct_files(entry: OwnData) -> None:
+    for role in ("test", "target") if entry.sheet else ("test",):
+        other = getattr(entry, role)
+        both_paths = isinstance(other, Path) and isinstance(entry.file, Path)
+        if other is entry.file or (
+            both_paths and os.path.realpath(other) == os.path.realpath(entry.file)
+        ):
+            raise DataError(f"`{role}` is the same as `file`. Its rows need a file of their own.")
 
 
 def _check_dropped(entry: OwnData, parts: list[Part]) -> None:

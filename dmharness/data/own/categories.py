@@ -14,7 +14,7 @@ def natural_order(name: str) -> tuple[float, str]:
     """Numbers by size, then text whatever its case."""
     key = value_key(name)
     try:
-        number = float(key.replace(",", "."))
+        number = float(key)
     except ValueError:
         number = np.inf
     return (number if np.isfinite(number) else np.inf, key)

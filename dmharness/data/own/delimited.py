@@ -17,15 +17,16 @@ from pyarrow import csv as arrow_csv
 
 from dmharness.data.own import layout
 from dmharness.data.own.entry import Reading
-from dmharness.data.own.limits import check_shape
+from dmharness.data.own.limits import MAX_ROWS, check_shape
 from dmharness.data.own.names import counted, quoted, tidy
 from dmharness.data.own.table import Table, named_table
 from dmharness.errors import DataError
 
 SEPARATORS = ",;\t|"
 BLOCK_BYTES = 1 << 22
-SNIFFED_CHARACTERS = 4000
+SNIFFED_CHARACTERS = 1500
 CELLS_PER_CHUNK = 200_000
+MOST_LINES_BESIDE_ROWS = 2000
 
 Body = tuple[list[pa.ChunkedArray], NDArray[np.int64]]
 
@@ -120,21 +121,19 @@ def _header(
     if not rows:
         return separator, [], len(head), (-1, 0)
     if reading.header == 0:
-        width = max(map(len, rows))
-        return separator, [""] * width, 0, (0, width > 1)
+        widths = {len(row) for row in rows if row} or {1}
+        even = len(widths) == 1 and max(widths) > 1
+        return separator, [""] * max(widths), 0, (even, even and separator != ",")
     index, found = layout.find_header(rows[:1] if reading.header else rows, expected)
     names = layout.header_names(rows[index])
-    return separator, names, ends[index], (found, 0 if found else len(names))
+    return separator, names, ends[index], (found, len(names))
 
 
 def _regular_body(file: _File, separator: str, width: int, skipped: int) -> Body | None:
     """None unless each line is one full row. That also rules out a quote that swallows rows."""
-    lines, block = 0, b""
-    with file.path.open("rb") as stream:
-        for block in iter(lambda: stream.read(BLOCK_BYTES), b""):
-            lines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
-    rows = lines + (not block.endswith(b"\n")) - skipped
-    check_shape(file.origin, rows, width)
+    places = _filled_lines(file)
+    places = places[places > skipped]
+    check_shape(file.origin, len(places), width)
     names = [str(number) for number in range(width)]
     encoding = "utf8" if file.encoding.startswith("utf-8") else file.encoding
     try:
@@ -144,7 +143,7 @@ def _regular_body(file: _File, separator: str, width: int, skipped: int) -> Body
                 arrow_csv.ReadOptions(
                     column_names=names, skip_rows=skipped, encoding=encoding, block_size=BLOCK_BYTES
                 ),
-                arrow_csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+                arrow_csv.ParseOptions(delimiter=separator),
                 arrow_csv.ConvertOptions(
                     column_types=dict.fromkeys(names, pa.string()),
                     null_values=[""],
@@ -153,7 +152,20 @@ def _regular_body(file: _File, separator: str, width: int, skipped: int) -> Body
             )
     except pa.ArrowInvalid:
         return None
-    return (table.columns, np.arange(rows) + skipped + 1) if len(table) == rows else None
+    return (table.columns, places) if len(table) == len(places) else None
+
+
+def _filled_lines(file: _File) -> NDArray[np.int64]:
+    """The numbers of the lines that hold more than a line end."""
+    ends, size, lines = [], 0, 0
+    with file.path.open("rb") as stream:
+        for block in iter(lambda: stream.read(BLOCK_BYTES), b""):
+            ends.append(size + np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+            size, lines = size + len(block), lines + len(ends[-1])
+            if lines > MAX_ROWS + MOST_LINES_BESIDE_ROWS:
+                raise DataError(f"{file.origin} has more rows than the limit, {MAX_ROWS:,}.")
+    lengths = np.diff(np.concatenate([[-1], *ends, [size]]))
+    return np.flatnonzero(lengths > len("\r\n")) + 1
 
 
 def _any_body(file: _File, separator: str, width: int, skipped: int, notes: list[str]) -> Body:
@@ -163,6 +175,8 @@ def _any_body(file: _File, separator: str, width: int, skipped: int, notes: list
 
     def full_rows() -> Iterator[list[str]]:
         for line, row in _records(file, separator, skipped):
+            if not row or (width > 1 == len(row) and not row[0].strip()):
+                continue
             if any(cell.strip() for cell in row[width:]):
                 raise DataError(
                     f"{file.origin}, line {line} has {len(row)} cells, and the header {width}. "

@@ -16,6 +16,7 @@ from dmharness.errors import DataError
 
 USUAL_SIDE = 32
 LARGEST_KEPT_SIDE = 64
+_SPLITS = ("train", "training", "val", "valid", "validation", "test", "testing")
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "TIFF", "WEBP")
 
 
@@ -37,6 +38,17 @@ def image_files(folder: Path) -> tuple[list[Path], int]:
     if not images:
         raise DataError(f"The folder {tidy(folder.name)} holds no images, such as .png or .jpg.")
     return images, len(files) - len(images)
+
+
+def class_names(folder: Path, files: Sequence[Path]) -> list[str | None]:
+    """Each image's subfolder."""
+    places = [file.relative_to(folder).parts for file in files]
+    if all(len(place) > 2 and place[0].lower() in _SPLITS for place in places):
+        raise DataError(
+            f"The subfolders of {tidy(folder.name)} are splits, not classes. Name one of them, "
+            f"such as {tidy(folder.name)}/{places[-1][0]}, and another as `test`."
+        )
+    return [tidy(place[0]) if len(place) > 1 else None for place in places]
 
 
 @contextmanager

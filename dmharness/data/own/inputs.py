@@ -45,8 +45,8 @@ def read_table_inputs(
 ) -> pd.DataFrame:
     """Exactly `columns`, which maps each name to its known categories, or to None if numeric.
 
-    There is a row for each of the source's, in order. In a CSV file or a workbook, a row of empty
-    cells is none, with or without separators; nor are a title, totals and footnotes.
+    There is a row for each of the source's, in order. A row of empty cells counts if data follows
+    it. Blank lines, a title, totals and footnotes do not.
     """
     keys, habits = _restored(reading)
     path_or_frame = _path_or_frame(source, list(columns), keys)

@@ -19,8 +19,10 @@ from dmharness.data.own.table import Cells, Floats, is_text
 
 FEW_VALUES = 20
 ROWS_OF_A_CODE = 5
+FIRST_ROWS = 1000
+"""They settle most questions, which spares a pass over all."""
 _IDENTIFIER_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|uuid|index|key|no|nr)\.?$|^id[\W_]|^(row.?)?number$)|[a-z](Id|ID)$"
+    r"(?i:(^|[\W_])(id|no|nr)\.?$|^id[\W_]|^(index|key|row|(row.?)?number)$)|[a-z](Id|ID)$"
     r"|^column 1$|^Unnamed: \d+$|^#$"
 )
 
@@ -102,11 +104,11 @@ def input_column(cells: Cells, kind: Kind | None, needed: bool) -> Column | str:
         distinct = cells.distinct
         counts = distinct.counts[~distinct.among(no_category(cells.table.reading))]
         if not needed and len(counts) > max(FEW_VALUES, counts.sum() / 2):
-            return f"like an identifier: {len(counts):,} different values"
+            return _like_an_identifier(len(counts))
         place = f"{cells.table.origin}: the column {quoted(cells.name)}"
         check_limit(place, len(counts), MAX_CATEGORIES, "categories", "Add it to `drop`.")
         column = Column("categorical", _with_plain_truth(read_categories(cells)))
-    return column if needed else _why_useless(cells.name, column) or column
+    return column if needed else _why_useless(cells, column) or column
 
 
 def _with_plain_truth(values: pd.Categorical) -> pd.Categorical:
@@ -116,23 +118,23 @@ def _with_plain_truth(values: pd.Categorical) -> pd.Categorical:
     return values
 
 
-def _why_useless(name: str, column: Column) -> str:
+def _like_an_identifier(distinct: int) -> str:
+    return f"like an identifier, with {distinct:,} different values (`kinds` can keep it)"
+
+
+def _why_useless(cells: Cells, column: Column) -> str:
     values = column.values
-    missing = pd.isna(values)
-    if missing.all():
-        return "empty"
-    if not missing.any() and (values == values[0]).all():
-        return "the same in every row"
+    if len(pd.unique(values[:FIRST_ROWS])) < 2 and len(pd.unique(values)) < 2:
+        return "empty" if pd.isna(values[0]) else "the same in every row"
     if isinstance(values, pd.Categorical) or column.kind == "date":
         return ""
-    present = values[~missing]
-    if len(present) <= FEW_VALUES or (present[:100] % 1).any():
-        return ""
-    named = _IDENTIFIER_NAME.search(name) is not None
-    if named or len(set(present[:1000])) == len(present[:1000]):
+    named = cells.table.reading.header != 0 and _IDENTIFIER_NAME.search(cells.name)
+    for some in (values[:FIRST_ROWS], values):
+        present = some[~np.isnan(some)]
         distinct = len(pd.unique(present))
-        # Whole numbers that fill half of their range without one repeat were counted out.
-        counter = distinct == len(present) and np.ptp(present) < 2 * distinct
-        if (counter or (named and 2 * distinct > len(present))) and not (present % 1).any():
-            return f"like an identifier: {distinct:,} different values"
+        if (present % 1).any() or distinct < len(present) * (0.9 if named else 1):
+            return ""
+    # Whole numbers that fill half of their range without one repeat were counted out.
+    if distinct > FEW_VALUES and (named or np.ptp(present) < 2 * distinct):
+        return _like_an_identifier(distinct)
     return ""

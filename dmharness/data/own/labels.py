@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dmharness.contracts.data import UNLABELLED
@@ -61,7 +62,7 @@ def source_labels(cells: Cells, entry: OwnData, stated_classes: bool) -> Labels:
         if _is_a_quantity(column.values):
             choice = "a regression; `regression: false` would make classes of them"
             return _real_labels(column.values, place, entry, choice)
-        cells = _as_classes(cells, column.values)
+        cells = _without(cells, np.isnan(column.values))
 
     advice = "Is it the right column? For numbers, add `regression: true`."
     # Spellings are not yet merged, so this only spares the work of merging millions.
@@ -92,10 +93,7 @@ def further_labels(cells: Cells, classes: tuple[str, ...]) -> Labels:
     """Those of a test or target file, which may hold no class of its own."""
     if not classes:
         return Labels((), read_numbers(cells))
-    numeric = all(np.isfinite(natural_order(name)[0]) for name in classes)
     values = read_categories(cells, classes)
-    if (values.codes >= len(classes)).any() and numeric:
-        values = read_categories(_as_classes(cells, read_numbers(cells)), classes)
     unknown = values.codes >= len(classes)
     if unknown.any():
         advice = suggest(tidy(values[int(unknown.argmax())]), classes)
@@ -107,9 +105,9 @@ def further_labels(cells: Cells, classes: tuple[str, ...]) -> Labels:
     return Labels(classes, values.codes.astype(np.int64))
 
 
-def _as_classes(cells: Cells, numbers: Floats) -> Cells:
-    """So that 1 and 1.0 are one class, and `-` is none."""
-    return Cells(cells.name, pa.chunked_array([pa.array(numbers, from_pandas=True)]), cells.table)
+def _without(cells: Cells, gaps: Mask) -> Cells:
+    """Among numbers, `-` and the like are no class."""
+    return Cells(cells.name, pc.if_else(pa.array(gaps), None, cells.values), cells.table)
 
 
 def _is_a_quantity(numbers: Floats) -> bool:

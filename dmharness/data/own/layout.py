@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from dmharness.data.own.names import counted, name_key, quoted, tidy
-from dmharness.data.own.table import Table, flags, is_text
+from dmharness.data.own.table import Mask, Table, flags, is_text
 
 HEAD_ROWS = 60
 """How far down the header is looked for."""
@@ -47,27 +47,32 @@ def find_header(rows: Sequence[Sequence[object]], expected: Collection[str]) -> 
 
 
 def trim(table: Table, header: Sequence[str]) -> None:
-    """Leave out what is no data: empty rows, nameless empty columns, repeated headers, totals."""
-    for (name, values), written in zip(list(table.columns.items()), header, strict=True):
-        if not written and _rows_equal(table, {name: ""}).sum() == len(values):
+    """Leave out nameless empty columns, repeated headers, and all that lies below the data.
+
+    An empty row among the others stays: predictions must line up with the rows of their file.
+    """
+    for name, written in zip(list(table.columns), header, strict=True):
+        if not written and _rows_equal(table, {name: ""}).all():
             del table.columns[name]
     titles = {name: name for name in table.columns if name in header}
-    empty = _rows_equal(table, dict.fromkeys(table.columns, ""))
     repeats = _rows_equal(table, titles) & (len(titles) > 1)
-    for rows, noun in ((empty, "empty row"), (repeats, "repeated header")):
-        if rows.any():
-            table.notes.append(f"left out {counted(int(rows.sum()), noun)}")
-    data = ~(empty | repeats)
-    for row in np.flatnonzero(data)[: -FOOT_ROWS - 1 : -1]:
-        what = _footer(table, int(row))
+    if repeats.any():
+        table.notes.append(f"left out {counted(int(repeats.sum()), 'repeated header')}")
+    end = 0
+    for row in map(int, np.flatnonzero(~empty_rows(table) & ~repeats)[: -FOOT_ROWS - 1 : -1]):
+        what = _footer(table, row)
+        end = row if what else row + 1
         if not what:
             break
-        table.notes.append(f"left out {table.place(int(row))}, {what}")
-        data[row] = False
-    table.keep(data)
+        table.notes.append(f"left out {table.place(row)}, {what}")
+    table.keep(~repeats & (np.arange(len(table)) < end))
 
 
-def _rows_equal(table: Table, cells: dict[str, str]) -> "np.typing.NDArray[np.bool_]":
+def empty_rows(table: Table) -> Mask:
+    return _rows_equal(table, dict.fromkeys(table.columns, ""))
+
+
+def _rows_equal(table: Table, cells: dict[str, str]) -> Mask:
     """Few rows are left after the first column, so the others cost next to nothing."""
     rows = np.arange(len(table))
     for name, text in cells.items():

@@ -13,7 +13,7 @@ _COLOUR_CODES_AND_INVISIBLES = re.compile(
     r"\x1b\[[0-9;]*m|[\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
 )
 _SPACES_AND_CONTROLS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
-_WHOLE_NUMBER = re.compile(r"(-?)0*(\d{1,30}?)([.,]00?)?")
+_NUMBER = re.compile(r"(-?)0{0,30}(\d{1,30}?)(?:[.,]00?|[.,](\d+))?")
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u2013\u2212", "''--")
 
 
@@ -51,8 +51,8 @@ def value_key(value: object) -> str:
     """Equal for `Yes`, ` yes` and `yes.`, and for `7`, `7.0` and `007`."""
     key = _folded(value)
     key = key.removesuffix(".") or key
-    whole = _WHOLE_NUMBER.fullmatch(key)
-    return whole[1] + whole[2] if whole else key
+    number = _NUMBER.fullmatch(key)
+    return f"{number[1]}{number[2]}.{number[3] or ''}".rstrip(".") if number else key
 
 
 def match_names(wanted: Iterable[str], names: Collection[str], origin: str) -> dict[str, str]:

@@ -18,9 +18,11 @@ _DIGITS = {
     ",": r"(\d*|[1-9]\d{0,2}([.' ]\d{3})+)(,\d*)?",
 }
 _NUMBER = (
-    r"(?P<opening>\(?)(?P<sign>[-+]?)(?P<currency>[A-Z]{0,2}\p{Sc}|) ?(?P<late_sign>-?)"
+    r"(?P<opening>\(?)(?P<sign>[-+]?)"
+    r"(?P<currency>[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|INR|) ?(?P<late_sign>-?)"
     r"(?P<digits>[\d.,' ]*\d\.?)(?P<exponent>[eE][-+]?\d+|)"
-    r"(?P<unit> ?[%\p{Sc}]| [\pL\x{b0}][\pL/23]*|)(?P<closing>[-)]?)"
+    r"(?P<unit> ?[%\p{Sc}]|[ \x{b0}][\pL\x{b0}][\pL/23]*|[km]g|lbs?|[kcm]m|ml|min|yrs?|)"
+    r"(?P<closing>[-)]?)"
 )
 _INFINITY = r"(?i)[-+]?(inf|infinity|\x{221e})"
 
@@ -134,7 +136,8 @@ def _joined(*parts: pa.Array) -> pa.Array:
 def _in_the_usual_unit(parts: pa.StructArray, counts: Floats) -> Mask:
     """5 kg cannot be compared with 200 g, nor 12% with 0.12. $5 can with a bare 7."""
     units = pc.utf8_trim_whitespace(_joined(parts.field("currency"), parts.field("unit")))
-    encoded = pc.utf8_lower(units).dictionary_encode()
+    singular = pc.replace_substring_regex(pc.utf8_lower(units), "(..)s$", r"\1")
+    encoded = singular.dictionary_encode()
     names, codes = np.array(encoded.dictionary.to_pylist()), encoded.indices.to_numpy()
     if len(names) < 2:
         return np.ones(len(codes), dtype=np.bool_)

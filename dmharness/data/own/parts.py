@@ -106,7 +106,8 @@ class PartReader:
 
     def _archive(self, path: Path) -> _Arrays:
         origin, stored = tidy(path.name), arrays.read_archive(path)
-        name = arrays.label_name(stored, self._label, origin)
+        stated = self.entry.label if isinstance(self.entry.label, str) else None
+        name = arrays.label_name(stored, stated, origin)
         if name is None and self.role != "target":
             raise absent(self._label or "y", stored, origin, "array")
         labels = stored.pop(name) if name else None
@@ -124,8 +125,7 @@ class PartReader:
                 raise DataError(f"{self.source.origin} holds no images, and {origin} does.")
             else:
                 shape = self.source.features.shape[1:]
-            places = [file.relative_to(folder).parts for file in files]
-            names = [tidy(place[0]) if len(place) > 1 else None for place in places]
+            names = images.class_names(folder, files)
             if self.role != "target" and not any(names):
                 raise DataError(f"Put the images of {origin} in a subfolder for each class.")
             # One subfolder that is no class, such as `unlabelled`, is only a place to keep them.

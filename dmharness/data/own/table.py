@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -67,10 +68,10 @@ class Table:
         return Cells(name, self.columns.pop(name), self)
 
     def keep(self, rows: Mask) -> None:
-        if not rows.all():
-            self.places, chosen = self.places[rows], pa.array(rows)
-            for name, values in self.columns.items():
-                self.columns[name] = values.filter(chosen)
+        self.places, chosen = self.places[rows], pa.array(rows)
+        only_the_end = rows[: len(self)].all()  # which needs no copy
+        for name, values in self.columns.items():
+            self.columns[name] = values[: len(self)] if only_the_end else values.filter(chosen)
 
 
 def named_table(
@@ -119,6 +120,9 @@ class Cells:
         values = self.values
         if pa.types.is_boolean(values.type):
             values = pc.if_else(values, "True", "False")
+        elif pa.types.is_floating(values.type):
+            with suppress(pa.ArrowException):  # so that a long code gets no exponent
+                values = values.cast(pa.int64())
         encoded = pc.fill_null(values.cast(pa.large_string()), "").dictionary_encode()
         encoded = encoded.combine_chunks()
         codes = encoded.indices.to_numpy()

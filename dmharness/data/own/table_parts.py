@@ -7,7 +7,8 @@ import pandas as pd
 from dmharness.data.own.entry import OwnData
 from dmharness.data.own.kinds import Column, input_column, read_as
 from dmharness.data.own.labels import absent_labels, further_labels, source_labels
-from dmharness.data.own.names import absent, listed, name_key, quoted
+from dmharness.data.own.layout import empty_rows
+from dmharness.data.own.names import absent, counted, listed, name_key, quoted
 from dmharness.data.own.part import Part, check_has_rows, with_labels_only
 from dmharness.data.own.table import Cells, Table
 from dmharness.errors import DataError
@@ -27,6 +28,14 @@ def _drop(table: Table, names: Iterable[str]) -> dict[str, str]:
     return found
 
 
+def _drop_empty_rows(table: Table) -> None:
+    empty = empty_rows(table)
+    if empty.any():
+        table.notes.append(f"left out {counted(int(empty.sum()), 'empty row')}")
+        table.keep(~empty)
+    check_has_rows(table)
+
+
 def source_part(table: Table, entry: OwnData, label: str, needed: Collection[str]) -> Part:
     """`needed` may name columns that a task reads, which stay whatever they look like."""
     stated = table.find(entry.kinds)
@@ -34,7 +43,7 @@ def source_part(table: Table, entry: OwnData, label: str, needed: Collection[str
         if not table.find([name]):
             raise _absent_column(name, table)
     kinds = {stated[name]: kind for name, kind in entry.kinds.items()}
-    check_has_rows(table)
+    _drop_empty_rows(table)
     cells = _label_cells(table, label)
     assert cells is not None
     left_out = _drop(table, entry.drop)
@@ -66,7 +75,7 @@ def _absent_column(name: str, table: Table) -> DataError:
 
 def further_part(table: Table, source: Part, entry: OwnData, needs_labels: bool) -> Part:
     assert isinstance(source.features, dict)
-    check_has_rows(table)
+    _drop_empty_rows(table)
     names = list(table.columns)
     # Taken out first, so that under no spelling can it become an input.
     cells = _label_cells(table, source.label_name)

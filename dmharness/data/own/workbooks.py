@@ -35,7 +35,7 @@ def read_workbook(path: Path, reading: Reading, expected: Collection[str]) -> Ta
             sheets = {tidy(name): name for name in names}
             if reading.sheet is None:
                 heads = {
-                    name: _rows(book.get_sheet_by_name(written), layout.HEAD_ROWS)
+                    name: _rows(book, written, layout.HEAD_ROWS)
                     for name, written in sheets.items()
                     if len(sheets) > 1
                 }
@@ -44,7 +44,7 @@ def read_workbook(path: Path, reading: Reading, expected: Collection[str]) -> Ta
                 chosen = found[reading.sheet]
             else:
                 raise absent(reading.sheet, sheets, origin, "sheet")
-            rows = _rows(book.get_sheet_by_name(sheets[chosen]))
+            rows = _rows(book, sheets[chosen])
     except CalamineError as error:
         raise DataError(f"{origin} cannot be read as a workbook: {tidy(error)}.") from None
     if len(sheets) > 1:
@@ -52,7 +52,8 @@ def read_workbook(path: Path, reading: Reading, expected: Collection[str]) -> Ta
     return _table(rows, origin, reading, expected)
 
 
-def _rows(sheet: Any, most: int | None = None) -> list[list[Any]]:
+def _rows(book: Any, name: str, most: int | None = None) -> list[list[Any]]:
+    sheet = book.get_sheet_by_name(name, load_merged_cells=False)
     return list(sheet.to_python(skip_empty_area=False, nrows=most))
 
 
