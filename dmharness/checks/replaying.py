@@ -25,7 +25,7 @@ _WAIT_FOR_THE_DEVICE = {"_linalg_check_errors", "_linalg_eigh", "_linalg_svd"}
 
 class _Recording(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.operations: list[object] = []
 
     def __torch_dispatch__(

@@ -45,14 +45,14 @@ def _rehearsal(subject: Subject) -> Rehearsal:
     )
 
 
-def _batch(trainer: Trainer) -> Batch:
-    """With all that a method could need, whatever the trainer's own method does."""
+def _first_step(rehearsal: Rehearsal) -> tuple[Trainer, Batch]:
+    """The batch has all that a method could need, whatever the trainer's own method does."""
+    trainer = rehearsal.trainer(unlike_replicas(rehearsal.cell))
     inputs, labels = trainer.batches.gather(trainer.batches.draw(1)[0])
     latent, logits, _ = trainer.model(inputs, None)
-    latent, logits = latent.detach().requires_grad_(), logits.detach().requires_grad_()
     offers = trainer.task.offers()
     density = latent.detach().sum(2) if Need.POSTERIOR in offers else None
-    return Batch(inputs, labels, latent, logits, density, trainer.batches.sizes, offers)
+    return trainer, Batch(inputs, labels, latent, logits, density, trainer.batches.sizes, offers)
 
 
 @SUITE.check(
@@ -120,9 +120,7 @@ def _verify_clouds(conditions: Conditions, batch: Batch) -> None:
     "batch.with_classes() fill in what `offers` promises."
 )
 def clouds_as_offered(subject: Subject) -> None:
-    rehearsal = _rehearsal(subject)
-    trainer = rehearsal.trainer(unlike_replicas(rehearsal.cell))
-    batch = _batch(trainer)
+    trainer, batch = _first_step(_rehearsal(subject))
     _verify_clouds(trainer.task.clouds(batch), batch)
 
 
@@ -131,9 +129,7 @@ def clouds_as_offered(subject: Subject) -> None:
     "A spec that gives a slack `delta` needs them."
 )
 def null_clouds_exist(subject: Subject) -> None:
-    rehearsal = _rehearsal(subject)
-    trainer = rehearsal.trainer(unlike_replicas(rehearsal.cell))
-    batch = _batch(trainer)
+    trainer, batch = _first_step(_rehearsal(subject))
     null = trainer.task.null_clouds(batch, trainer.method_noise)
     _verify_clouds(null, replace(batch, needs=batch.needs - {Need.POSTERIOR}))
 
@@ -149,7 +145,7 @@ def differs_from_weight_0(subject: Subject) -> None:
 )
 def scores_and_metrics(subject: Subject) -> None:
     rehearsal = _rehearsal(subject)
-    task, (splits,) = rehearsal.cell.table.default_task(), rehearsal.trained([Replica(0, {})])
+    task, (splits,) = rehearsal.task, rehearsal.trained([Replica(0, {})])
     problem = rehearsal.problem(0)
     if not (task.columns_for(problem) and task.selection_rule().strip()):
         raise Breach("`columns` or the selection rule is empty")
@@ -184,7 +180,7 @@ def replayable_as_claimed(subject: Subject) -> None:
     def prepare() -> Callable[[], object]:
         rehearsal = _rehearsal(subject)
         replicas = unlike_replicas(rehearsal.cell)
-        real = _batch(rehearsal.trainer(replicas))
+        _, real = _first_step(rehearsal)
         tensors = {k: v for k, v in vars(real).items() if isinstance(v, torch.Tensor)}
         emptied: dict[str, Any] = {name: v.to(replaying.META) for name, v in tensors.items()}
         batch = replace(real, **emptied)

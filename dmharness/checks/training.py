@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -65,9 +66,13 @@ class Rehearsal:
     cell: Cell
     data: Data
 
+    @cached_property
+    def task(self) -> Task:
+        """As in a run, the one that prepares the data also judges the models."""
+        return self.cell.table.default_task()
+
     def problem(self, seed: int) -> Problem:
-        table = self.cell.table
-        return table.default_task().prepare(self.data, seed, table.train.values.validation_fraction)
+        return self.task.prepare(self.data, seed, self.cell.table.train.values.validation_fraction)
 
     def trainer(self, replicas: Sequence[Replica]) -> Trainer:
         return self._trainer(replicas, self._problems(replicas))

@@ -1,10 +1,11 @@
 """Every bundled plugin keeps its contract, by the suites that outside authors import."""
 
-from pathlib import Path
+from typing import ClassVar
 
 import pytest
 
 from dmharness import testing
+from dmharness.checks.synthetic import RealLabels
 from dmharness.registry import Registry
 
 CONTRACTS = {
@@ -20,7 +21,7 @@ REGISTRY = Registry.discover()
 def _bundled_files_only(monkeypatch, tmp_path):
     """Or the time taken would depend on what this machine has downloaded."""
     monkeypatch.setenv("DMHARNESS_DATA", str(tmp_path))
-    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: Path(tmp_path))
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
 
 
 for catalogue in REGISTRY.catalogues:
@@ -28,6 +29,15 @@ for catalogue in REGISTRY.catalogues:
         if entry.package.startswith("dmharness") and name != "erm":
             title = f"Test {catalogue.kind} {name}"
             globals()[title] = type(title, (CONTRACTS[catalogue.kind],), {"plugin": entry.plugin})
+
+
+class TestRegressionCalibration(testing.TaskContract):
+    plugin, dataset = "calibration", RealLabels
+
+
+class TestEqualizedOddsOnAReconstruction(testing.TaskContract):
+    plugin = "fairness"
+    options: ClassVar = {"criterion": "equalized_odds", "objective": "reconstruction"}
 
 
 def test_none_is_left_out_for_being_broken():

@@ -25,7 +25,8 @@ tasks: [{task: calibration, dataset: adult, train: {steps: 9}}]
 
 
 @pytest.fixture(autouse=True)
-def _files(tmp_path):
+def _files(tmp_path, monkeypatch):
+    monkeypatch.setattr("dmharness.reporting.leaderboard.write", lambda folder: [])
     for name, text in FILES.items():
         (tmp_path / name).write_text(text)
 
@@ -62,8 +63,7 @@ def test_each_other_example_keeps_its_contract(cli_in_folder, name):
     assert status == 0, out
 
 
-def test_the_methods_train_on_every_task_with_the_encoder_in_workers(toys, tmp_path, monkeypatch):
-    monkeypatch.setattr("dmharness.reporting.leaderboard.write", lambda folder: [])
+def test_the_methods_train_on_every_task_with_the_encoder_in_workers(toys, tmp_path):
     tasks = [
         {"task": ["fairness", "calibration"], "dataset": "toy"},
         {"task": "calibration", "dataset": RealLabels.name},
