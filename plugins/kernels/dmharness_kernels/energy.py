@@ -59,5 +59,7 @@ class Energy(Method):
 def _from_different_rows(clouds: Sequence[Cloud], points: Tensor) -> Tensor:
     """[n, n]: 1 for the pairs of pooled points that are independent draws, and 0 for the rest."""
     given = [cloud.rows for cloud in clouds if cloud.rows is not None]
+    if 0 < len(given) < len(clouds):
+        raise ValueError("either every cloud of a condition has `rows`, or none has")
     rows = torch.cat(given) if given else torch.arange(points.shape[1], device=points.device)
     return (rows[:, None] != rows).to(points.dtype)

@@ -11,7 +11,7 @@ so only its normalised form (Kornblith et al. 2019) is more than a multiple of M
 
 import math
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
@@ -47,9 +47,11 @@ class HSIC(PairwiseMethod):
         self.rates = -0.5 / self.bandwidths[:, :, None] ** 2
 
     def between(self, first: Cloud, second: Cloud) -> Tensor:
-        weights = {"x_weights": first.weights, "y_weights": second.weights}
-        rows = {"x_rows": first.rows, "y_rows": second.rows}
-        return mmd(first.points, second.points, self.bandwidths, **weights, **rows, check=False)
+        x, y = first.points, second.points
+        given: dict[str, Any] = {"x_weights": first.weights, "y_weights": second.weights}
+        return mmd(
+            x, y, self.bandwidths, x_rows=first.rows, y_rows=second.rows, check=False, **given
+        )
 
     def penalty(self, clouds: Sequence[Cloud]) -> Tensor:
         of_groups = (len(clouds) - 1) / len(clouds) ** 2
