@@ -32,8 +32,7 @@ class CDAN(GroupClassifier):
         """A wider outer product gives way to this many random products, (a·z)(b·p)."""
 
     def __init__(self, options: Sequence[Options], setup: Setup) -> None:
-        # A regression has no classes of its own, and its clouds carry two: low and high.
-        classes = setup.classes or 2
+        classes = setup.classes
         full_width = setup.dimension * classes
         width = min(full_width, options[0].max_width)
         super().__init__(options, replace(setup, dimension=width))

@@ -29,9 +29,10 @@ class JDOT(EntropicMethod):
     needs = frozenset({Need.CLASSES})
 
     class Options(EntropicMethod.Options):
-        weight: Annotated[float, Field(ge=0), Search(0.02, 30.0)] = 0.5
-        blur: Annotated[float, Field(gt=0), Search(0.05, 1.0)] = 0.05
-        label_scale: Annotated[float, Field(ge=0), Search(0.2, 2.0)] = 0.7
+        weight: Annotated[float, Field(ge=0), Search(0.05, 20.0)] = 0.6
+        blur: Annotated[float, Field(gt=0), Search(0.05, 0.15)] = 0.07
+        reach: Annotated[float, Field(gt=0)] | None = 1.3
+        label_scale: Annotated[float, Field(ge=0), Search(0.25, 0.8)] = 0.5
 
     def __init__(self, options: Sequence[Options], setup: Setup) -> None:
         super().__init__(options, setup)
