@@ -123,7 +123,7 @@ def _fit_table(frame: pd.DataFrame, labels: NDArray[Any], sample: Positions) -> 
     uncentred = TableEncoder(arrays, columns)
     read, parts = uncentred.reader(frame), blocks(len(sample), *uncentred.shape)
     sums = np.sum([uncentred.expand(read(sample[part])).sum(0) for part in parts], 0, np.float64)
-    centre = (sums / len(sample)).astype(np.float32)
+    centre = np.asarray(sums / len(sample), dtype=np.float32)
     return replace(uncentred, arrays=arrays | {"centre": centre[:, None]})
 
 
@@ -162,7 +162,7 @@ def _categorical(column: "pd.Series[Any]", sample: Positions, most: int) -> _Inp
         np.bincount(part.astype(np.intp) + 1, minlength=len(names) + 1)[1:]
         for part in (codes, codes[sample])
     )
-    width = min(np.count_nonzero(whole), most)
+    width = min(int(np.count_nonzero(whole)), most)
     seen = np.flatnonzero(fitted)
     commonest = sorted(zip(-fitted[seen], names[seen].tolist(), strict=True))[:width]
     kept = tuple(sorted({name for _, name in commonest}))

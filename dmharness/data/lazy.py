@@ -10,7 +10,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from dmharness.data.encoders import Encoder, Positions, Reader
 
-MOST_DENSE_BYTES = 64 << 20
+MOST_DENSE_BYTES = 80 << 20
+"""Of one domain and seed. All of MNIST is still a plain array."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -46,7 +46,8 @@ def _update(path: Path, standings: Standings, fetch: Fetch) -> list[str]:
     if row is None:
         _remove(path)
         return []
-    seed = int(row.values("selection_score").fillna(-math.inf).idxmax())
+    scores = row.values("selection_score").fillna(-math.inf)
+    seed = int(scores.index[scores.argmax()])
     provenance = _provenance(standings, row, seed)
     lines = []
     if packed := fetch(f"{path.name}/{row.method}", seed):
@@ -81,9 +82,7 @@ def _provenance(standings: Standings, row: Row, seed: int) -> dict[str, Any]:
         "hyperparameters": cell.hyperparameters,
         "seed": seed,
         "requirement_met": not standings.report.shortfall(row),
-        "metrics": {
-            str(name): value for name, value in reported.items() if not name.endswith("_seconds")
-        },
+        "metrics": {k: v for k, v in reported.items() if not str(k).endswith("_seconds")},
         "packages": manifest.packages,
     }
 

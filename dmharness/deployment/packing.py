@@ -1,5 +1,6 @@
 """One trained replica, with all that it needs to predict, as bytes."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,6 +38,8 @@ class Packer:
         problem, encoder = self._problems[seed], self._problems[seed].encoder
         if not isinstance(encoder, Encoder) or encoder.shape != self._shape:
             return Stored({}, b"").pack()
+        if not 0 < temperature < math.inf:
+            raise ValueError(f"a task's temperature must be positive, not {temperature}")
         weights: dict[str, NDArray[Any]] = {k: v[replica] for k, v in self._weights.items()}
         weights["probe_logits"] = self._probed[replica].logits
         if self._model.sampled:

@@ -60,6 +60,14 @@ def test_a_resumed_run_brings_the_same_model_back(train, out, folder):
     assert [path.read_bytes() for path in sorted(train(out, TASK).iterdir())] == before
 
 
+def test_a_cell_that_only_leaves_out_keeps_its_model(train, out, folder, recommend):
+    recommend("mmd")
+    before = (train(out, TASK) / "model.safetensors").read_bytes()
+    shutil.rmtree(out / "runs")
+    train(out, TASK, only=["erm"])
+    assert (folder / "model.safetensors").read_bytes() == before
+
+
 def test_without_weights_a_model_stays_only_while_it_is_the_recommended_one(out, folder, recommend):
     method = dmharness.load(folder).provenance["method"]
     (line,) = write_models(out, nothing)

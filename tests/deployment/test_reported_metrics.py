@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from fairlearn.metrics import demographic_parity_ratio
+from PIL import Image
 from scipy import stats
 from sklearn.metrics import log_loss
 from typer.testing import CliRunner
@@ -127,6 +128,21 @@ def test_adaptation_of_arrays_and_images(train, recommend, dataset, tmp_path, na
     np.savez(tmp_path / "new.npz", x=data.target.test.features)
     labels = np.array(data.classes)[data.target.test.labels]
     check_classes(predict(folder, tmp_path / "new.npz"), labels, row["target_accuracy"], row["nll"])
+
+
+def test_a_folder_of_images_is_answered_by_name(train, tmp_path):
+    generator, labels = np.random.default_rng(0), {}
+    for part, count in (("known", 30), ("test", 8)):
+        for number, label in enumerate(["dark", "light"] * count):
+            (tmp_path / part / label).mkdir(parents=True, exist_ok=True)
+            pixels = generator.integers(200, size=(8, 8, 3)) + 20 * (label == "light")
+            Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / part / label / f"{number}.png")
+            labels[f"{label}/{number}.png"] = label
+    own = {"file": str(tmp_path / "known"), "test": str(tmp_path / "test")}
+    task = {"task": "calibration", "dataset": own, "train": {"steps": 3}}
+    folder = train(tmp_path / "out", task, ["erm"], seeds=1)
+    predicted, row = predict(folder, tmp_path / "test"), reported(folder)
+    check_classes(predicted, predicted["file"].map(labels), row["accuracy"], row["nll_scaled"])
 
 
 def test_an_own_encoder_needs_its_own_code(train, files, tmp_path):
