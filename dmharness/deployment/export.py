@@ -47,7 +47,7 @@ def _update(path: Path, standings: Standings, fetch: Fetch) -> list[str]:
         _remove(path)
         return []
     scores = row.values("selection_score").fillna(-math.inf)
-    seed = int(scores.index[scores.argmax()])
+    seed = int(scores.index[int(scores.argmax())])
     provenance = _provenance(standings, row, seed)
     lines = []
     if packed := fetch(f"{path.name}/{row.method}", seed):
