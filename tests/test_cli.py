@@ -1,6 +1,5 @@
 import os
 import re
-import signal
 import subprocess
 import sys
 from collections import Counter
@@ -40,6 +39,7 @@ def command(tmp_path, monkeypatch, capsys):
 def test_run_then_leaderboard_then_check(command, tmp_path):
     status, out, err = command("run", "mine.yaml", "--jobs", "1")
     assert status == 0
+    assert (tmp_path / "leaderboard/mine/models/calibration-adult").is_dir()
     assert re.search(r"^\[2/4\] calibration-adult/erm: 2 runs in .*, about .* left$", err, re.M)
     assert "\x1b" not in err
     assert out.startswith("For calibration on adult")
@@ -56,11 +56,11 @@ def test_run_then_leaderboard_then_check(command, tmp_path):
 
 
 def test_a_failed_cell_gives_status_1_after_the_others_finish(command, tmp_path):
-    plugin = "import dmharness\n@dmharness.divergence\ndef broken(x, y): return 1 / 0\n"
+    plugin = "import dmharness, os\n@dmharness.divergence\ndef broken(x, y): os._exit(3)\n"
     (tmp_path / "mine.py").write_text(plugin)
     status, _, err = command("run", "mine.yaml", "--jobs", "1", "--add", "mine.py", "--out", "o")
     assert status == 1
-    assert "calibration-adult/broken failed: ZeroDivisionError" in err
+    assert "calibration-adult/broken failed: its worker exited with status 3" in err
     assert "Traceback" not in err
     results = pd.read_csv(tmp_path / "o/results.csv")
     assert results.query("method == 'mmd'")["status"].tolist() == ["ok", "ok"]
@@ -93,6 +93,9 @@ def test_a_bad_spec_gives_status_2_and_writes_nothing(command, tmp_path, old, ne
         (["run", "mine.yaml", "--only", "mdm"], "nearest is 'mmd'"),
         (["run", "mine.yaml", "--device", "gpu"], "unknown device 'gpu'"),
         (["run", "mine.yaml", "--jobs", "0"], "at least 1"),
+        (["run", "mine.yaml", "--time-limit", "0"], "must be above 0 s"),
+        (["run", "mine.yaml", "--time-limit", "nan"], "must be above 0 s"),
+        (["run", "mine.yaml", "--cluster", ""], "address of a scheduler"),
         (["run", "mine.yaml", "--out", "mine.yaml"], "Cannot write to mine.yaml"),
         (["leaderboard", "."], "manifest.json does not exist"),
     ],
@@ -142,20 +145,3 @@ def test_help_imports_no_heavy_library():
     finished = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert "leaderboard" in finished.stdout
     assert not re.search(r"\| +(torch|numpy|pandas)$", finished.stderr, re.M)
-
-
-@pytest.mark.skipif(os.name != "posix", reason="uses process groups")
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_run_leaves_no_worker_and_no_lock(command, tmp_path, stop):
-    (tmp_path / "mine.yaml").write_text(SPEC.replace("seeds: 2", "seeds: 10"))
-    arguments = [sys.executable, "-m", "dmharness", "run", "mine.yaml", "--jobs", "2"]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if line.startswith("["))
-        process.send_signal(stop)
-        # The pipe closes only when the workers, which share it, have gone too.
-        rest = process.communicate(timeout=30)[1]
-    if stop == signal.SIGINT:
-        assert (process.returncode, "Traceback" in rest) == (130, False)
-    status, _, err = command("run", "mine.yaml", "--jobs", "1")
-    assert status == 0
-    assert re.search(r"; [1-9]\d* were already stored", err)

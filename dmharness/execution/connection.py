@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
+from typing import Any
 
 from distributed import Client, Future
 
@@ -16,6 +17,13 @@ from dmharness.errors import UserError
 CONNECT_SECONDS = 4
 ANSWER_SECONDS = 30
 """A scheduler that is busy with a large dataset can be slow to answer."""
+FETCH_SECONDS = 300
+
+
+class _Client(Client):
+    def start(self, **options: Any) -> None:
+        """Dask's own timeout does not cover a port that accepts a connection and says nothing."""
+        super().start(callback_timeout=CONNECT_SECONDS + 1, **options)
 
 
 class Connection:
@@ -31,7 +39,7 @@ class Connection:
         try:
             # Versions that matter to results are compared for each worker.
             with warnings.catch_warnings(action="ignore"):
-                self._client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+                self._client = _Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except Exception as error:
             self._log.removeFilter(_silence)
             raise UserError(
@@ -51,6 +59,7 @@ class Connection:
         """Uploaded once. As a task, unlike scattered data, it outlives the worker that holds it."""
         if name not in self._shared:
             with self._talking(), warnings.catch_warnings(action="ignore"):
+                # Given a preferred worker, Dask would not run it again after losing them all.
                 key = self.new_key("data")
                 self._shared[name] = self._client.submit(bytes, data[name], key=key)
         return self._shared[name]
@@ -70,7 +79,7 @@ class Connection:
         if not ended:
             return []
         with self._talking():
-            values = self._client.sync(_values, ended, callback_timeout=2 * ANSWER_SECONDS)
+            values = self._client.sync(_values, ended, callback_timeout=FETCH_SECONDS)
         return list(zip(ended, values, strict=True))
 
     def cancel(self, futures: Sequence[Future]) -> None:

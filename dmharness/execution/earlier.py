@@ -4,7 +4,6 @@ from collections import defaultdict
 from pathlib import Path
 
 from dmharness import records
-from dmharness.execution import output
 from dmharness.execution.collation import CellReport, cell_record
 from dmharness.execution.sheets import Line, read_lines
 from dmharness.records import TableRecord
@@ -18,16 +17,15 @@ def _settings(table: TableRecord) -> object:
 
 
 class Earlier:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, origins: object) -> None:
         """Raises UserError if the files are damaged."""
         self.manifest = results.load(folder)[0]
         self.tables = {table.name: table for table in self.manifest.tables}
         self.results = read_lines(folder / records.RESULTS_FILE)
         self._results = _by_table(self.results)
         self._trials = _by_table(read_lines(folder / records.TRIALS_FILE))
-        stored = output.read_json(folder / output.ORIGINS_FILE)
-        origins = stored.get("cells") if isinstance(stored, dict) else None
-        self.keys: dict[str, str] = origins if isinstance(origins, dict) else {}
+        keys = origins.get("cells") if isinstance(origins, dict) else None
+        self.keys: dict[str, str] = keys if isinstance(keys, dict) else {}
         """The store's key of each cell when its rows were made."""
 
     def report(self, cell: Cell, now: TableRecord, seeds: int, trials: int) -> CellReport | None:

@@ -43,9 +43,10 @@ class Publication:
         """Settle the cells that this run does not train. It writes nothing."""
         self.keys = {cell.name: self._key(cell) for cell in trained}
         others = [cell for cell in self.cells if cell.name not in self.keys]
+        origins = output.read_json(self.folder / output.ORIGINS_FILE)
         if (self.folder / records.MANIFEST_FILE).exists():
             try:
-                self._earlier = Earlier(self.folder)
+                self._earlier = Earlier(self.folder, origins)
             except UserError as error:
                 if not all(cell.skip_reason for cell in others):
                     raise UserError(f"--only keeps the folder's other rows, but {error}") from None

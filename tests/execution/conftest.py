@@ -3,6 +3,7 @@ import textwrap
 import pytest
 
 import dmharness
+from dmharness.execution import workers
 
 
 @pytest.fixture
@@ -13,13 +14,14 @@ def spec():
         "trials": 3,
         "methods": ["mmd", "vaub"],
         "tasks": [{"task": "fairness", "dataset": "toy", "site": "logit"}],
-        "train": {"steps": 15, "batch_size": 64},
+        "train": {"steps": 5, "batch_size": 64},
     }
 
 
 @pytest.fixture
 def run(toys, tmp_path, monkeypatch):
-    """Runs in this process unless told otherwise, and stores results without drawing pages."""
+    """Runs in this process unless told otherwise, and stores results without pages or models."""
+    monkeypatch.setattr("dmharness.deployment.export.write_models", lambda folder, fetch: [])
     monkeypatch.setattr("dmharness.reporting.leaderboard.write", lambda folder: [])
 
     def run(spec, out="out", add=(), jobs=1, **options):
@@ -29,8 +31,26 @@ def run(toys, tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def trained(monkeypatch):
+    """The method of each stack that is trained. It is emptied by reading it."""
+    labels, run_stack = [], workers.run_stack
+
+    def spy(stack, *rest):
+        labels.append(stack.cell.label)
+        return run_stack(stack, *rest)
+
+    def read():
+        seen, labels[:] = list(labels), []
+        return seen
+
+    monkeypatch.setattr(workers, "run_stack", spy)
+    return read
+
+
+@pytest.fixture
 def write(tmp_path):
     def write(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(textwrap.dedent(text))
         return tmp_path / name
 

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -5,8 +6,10 @@ import pandas as pd
 import pytest
 
 import dmharness
-from dmharness.errors import PluginError
+from dmharness.errors import PluginError, UserError
 from dmharness.execution import workers
+from dmharness.execution.campaign import TUNING_SEED
+from dmharness.execution.work import Outcome
 
 PLUGIN = """
     import dmharness
@@ -16,23 +19,6 @@ PLUGIN = """
     def gap(x, y):
         return (x.mean(0) - y.mean(0)).abs().pow(power()).sum()
 """
-
-
-@pytest.fixture
-def trained(monkeypatch):
-    """The method of each stack that is trained. It is emptied by reading it."""
-    labels, run_stack = [], workers.run_stack
-
-    def spy(stack, *rest):
-        labels.append(stack.cell.label)
-        return run_stack(stack, *rest)
-
-    def read():
-        seen, labels[:] = list(labels), []
-        return seen
-
-    monkeypatch.setattr(workers, "run_stack", spy)
-    return read
 
 
 def test_an_interrupted_run_goes_on_to_the_same_results(run, spec, untimed, monkeypatch, tmp_path):
@@ -65,6 +51,7 @@ def test_only_what_is_new_or_changed_is_trained(run, spec, trained):
     assert trained() == ["erm", "mmd"] * 2
 
 
+@pytest.mark.usefixtures("run")
 def test_changed_data_is_trained_again(spec, toys, trained, tmp_path):
     class Edited(toys[0]):
         def load(self, paths):
@@ -163,27 +150,81 @@ def test_a_failure_is_tried_again(run, spec, trained, tmp_path):
     assert trained() == ["flaky"] * 2
 
 
-def test_a_torn_record_is_reported_and_trained_again(run, spec, trained, tmp_path, untimed, capsys):
-    first = run(spec)
-    trained()
-    record = min((tmp_path / "out/runs").glob("*.json"))
-    record.write_bytes(record.read_bytes()[:100])
-    pd.testing.assert_frame_equal(untimed(run(spec)), untimed(first))
-    assert len(trained()) == 1
-    assert f"{record} is damaged" in capsys.readouterr().err
+def test_more_seeds_and_more_trials_train_only_the_new_runs(run, spec, untimed, monkeypatch):
+    seeds, run_stack = [], workers.run_stack
+
+    def spy(stack, *rest):
+        seeds.append([replica.seed for replica in stack.replicas])
+        return run_stack(stack, *rest)
+
+    spec["methods"] = ["mmd"]
+    first = run(spec, only="erm")
+    monkeypatch.setattr(workers, "run_stack", spy)
+    more = run(spec | {"seeds": 6}, only="erm")
+    assert seeds == [[2, 3, 4], [5]]
+    pd.testing.assert_frame_equal(more.query("seed < 2").reset_index(drop=True), first)
+    seeds.clear()
+    extended = run(spec | {"trials": 9, "seeds": 6}, only="erm")
+    assert [len(each) for each in seeds if TUNING_SEED in each] == [5, 1]
+    fresh = run(spec | {"trials": 9, "seeds": 6}, "fresh", only="erm")
+    pd.testing.assert_series_equal(extended["nll"], fresh["nll"], rtol=1e-3)
 
 
-def test_only_keeps_earlier_rows_unless_their_settings_changed(run, spec, trained, tmp_path):
-    spec["tasks"] += [{"task": "adaptation", "dataset": "shifted"}]
-    first = run(spec)
-    stored = {path: path.read_bytes() for path in (tmp_path / "out").glob("*.*")}
-    trained()
-    run(spec, only="fairness")
-    assert {path: path.read_bytes() for path in stored} == stored
+def test_a_diverged_trial_is_remembered_and_a_diverged_final_run_is_not(
+    run, spec, trained, monkeypatch
+):
+    run_stack, diverging = workers.run_stack, {"trials", "finals"}
 
-    spec["methods"] = [{"method": "mmd", "weight": 2}, "vaub"]
-    results = run(spec, only="fair*/mmd")
-    assert trained() == ["mmd"] * 2
-    kept = results.query("task == 'adaptation'").reset_index(drop=True)
-    expected = first.query("task == 'adaptation' and method != 'mmd'").reset_index(drop=True)
-    pd.testing.assert_frame_equal(kept, expected)
+    def diverge(stack, *rest):
+        outcomes, failure = run_stack(stack, *rest), Outcome(failure="diverged")
+        if stack.replicas[0].seed != TUNING_SEED:
+            return [outcomes[0], failure] if "finals" in diverging else outcomes
+        whole_round = len(outcomes) == 8 and "trials" in diverging
+        return [failure] * 8 if whole_round or "search" in diverging else outcomes
+
+    def statuses(spec):
+        return run(spec, only="erm").query("method == 'erm'")["status"].tolist(), len(trained())
+
+    monkeypatch.setattr(workers, "run_stack", diverge)
+    assert statuses(spec | {"trials": 9}) == (["ok", "failed"], 3)
+    diverging.clear()
+    assert statuses(spec | {"trials": 9}) == (["ok", "ok"], 1)
+    assert statuses(spec | {"trials": 9}) == (["ok", "ok"], 0)
+
+    spec |= {"trials": 8, "model": {"latent": 3}}
+    diverging.add("search")
+    assert statuses(spec) == (["failed", "failed"], 1)
+    diverging.clear()
+    assert statuses(spec) == (["ok", "ok"], 2)
+
+
+def test_damaged_records_are_reported_and_trained_again(
+    run, spec, trained, tmp_path, untimed, capsys
+):
+    spec |= {"trials": 0}
+    first = run(spec, only="erm")
+    (models,) = (tmp_path / "out/runs").glob("*.models")
+    record = models.with_suffix(".json")
+    damages = [
+        (record, lambda content: content[:100]),
+        (record, lambda content: content.replace(b'"accuracy": 0.', b'"accuracy": 0.9')),
+        (record, lambda content: b"[]"),
+        (models, lambda content: content[:-1] + bytes([content[-1] ^ 1])),
+    ]
+    for path, damage in damages:
+        trained(), capsys.readouterr()
+        path.write_bytes(damage(path.read_bytes()))
+        pd.testing.assert_frame_equal(untimed(run(spec, only="erm")), untimed(first))
+        assert trained() == ["erm"]
+        assert f"{record} is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("pattern", ["runs/*.*.json", "manifest.json", "origins.json"])
+def test_a_newer_format_is_refused_and_left_alone(run, spec, tmp_path, pattern):
+    run(spec | {"trials": 0}, only="erm")
+    (path,) = (tmp_path / "out").glob(pattern)
+    newer = json.dumps(json.loads(path.read_text()) | {"format": 99})
+    path.write_text(newer)
+    with pytest.raises(UserError, match="newer format, 99"):
+        run(spec | {"trials": 0, "methods": ["vaub"]})
+    assert path.read_text() == newer

@@ -1,6 +1,4 @@
 import json
-import os
-import sys
 from types import SimpleNamespace
 
 import pandas as pd
@@ -73,43 +71,6 @@ def test_test_labels_change_no_choice(run, spec, toys, tmp_path):
     assert (toy["accuracy"] + flipped["accuracy"]).dropna().tolist() == pytest.approx([1] * 7)
 
 
-def test_workers_and_other_methods_do_not_change_a_result(run, spec, untimed):
-    scale = 2.0
-
-    @dmharness.divergence
-    def gap(x, y):
-        return (scale * torch.rand(2) * (x.mean(0) - y.mean(0))).square().sum()
-
-    alone = run(spec | {"methods": ["gap"]}, "alone", add=[gap])
-    shared = run(spec | {"methods": ["sinkhorn", "gap"]}, "shared", add=[gap], jobs=2)
-    assert set(shared["status"]) == {"ok"}
-    shared = shared[shared["method"] != "sinkhorn"].reset_index(drop=True)
-    pd.testing.assert_frame_equal(untimed(alone), untimed(shared), check_exact=True)
-
-
-def test_an_added_file_works_in_workers_whatever_it_holds(run, spec, write, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    write("neighbour.py", "POWER = 2")
-    source = """
-        import functools, threading
-        import dmharness
-        from neighbour import POWER
-
-        LOCK = threading.Lock()
-
-        @functools.cache
-        def power():
-            return POWER
-
-        @dmharness.divergence
-        def gap(x, y):
-            with LOCK:
-                return (x.mean() - y.mean()) ** power()
-    """
-    results = run(spec | {"methods": ["gap"], "trials": 0}, add=[write("mine.py", source)], jobs=2)
-    assert statuses(results) == {"erm": "ok", "gap": "ok"}
-
-
 def test_a_cell_that_raises_or_turns_nan_fails_alone(run, spec, tmp_path):
     @dmharness.divergence
     def raises(x, y):
@@ -130,21 +91,11 @@ def test_a_cell_that_raises_or_turns_nan_fails_alone(run, spec, tmp_path):
     assert "Traceback" in (tmp_path / "out/runs/fairness-toy-logit.raises.log").read_text()
 
 
-def test_a_worker_that_dies_fails_its_cell_alone(run, spec):
-    @dmharness.divergence
-    def dies(x, y):
-        os._exit(3)
-
-    results = run(spec | {"methods": ["dies", "mmd"]}, add=[dies], jobs=2)
-    assert statuses(results) == {"erm": "ok", "dies": "failed", "mmd": "ok"}
-
-
 @pytest.mark.parametrize(
     ("task", "message"),
     [
-        ({"sensitive": "Sex"}, r"tasks\[0\].*no column 'Sex'. The nearest is 'sex'"),
-        ({"sensitive": "skill"}, "rows, and needs at least"),
-        ({"train": {"validation_fraction": 0.001}}, "has 0 validation rows"),
+        ({"sensitive": "sexe"}, r"tasks\[0\].*no column 'sexe'. The nearest is 'sex'"),
+        ({"train": {"validation_fraction": 0.001}}, "has 0 validation rows, and needs at least"),
         ({"task": "adaptation"}, "a source and a target"),
     ],
 )

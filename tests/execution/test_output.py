@@ -1,0 +1,171 @@
+import errno
+import json
+import os
+import shutil
+from itertools import count
+
+import pandas as pd
+import pytest
+
+import dmharness
+from dmharness.cli import running
+from dmharness.errors import UserError
+from dmharness.execution import output, sheets, workers
+from dmharness.execution.publication import OTHER_CODE
+from dmharness.reporting import results
+
+
+@pytest.fixture
+def spec(spec):
+    return spec | {"trials": 0}
+
+
+def published(folder):
+    return {n: (folder / n).read_bytes() for n in output.OWN_FILES if (folder / n).exists()}
+
+
+def gap_to_the(power):
+    @dmharness.divergence
+    def gap(x, y):
+        return (x.mean(0) - y.mean(0)).abs().pow(2 / power).sum()
+
+    return gap
+
+
+def test_only_keeps_earlier_rows_unless_their_settings_changed(run, spec, trained, tmp_path):
+    spec |= {"trials": 2, "tasks": [*spec["tasks"], {"task": "adaptation", "dataset": "shifted"}]}
+    first = run(spec)
+    stored = published(tmp_path / "out")
+    trained()
+    run(spec, only="fairness")
+    assert published(tmp_path / "out") == stored
+    assert not (tmp_path / "out/earlier").exists()
+
+    spec["methods"] = [{"method": "mmd", "weight": 2}, "vaub"]
+    now = run(spec, only="fair*/mmd")
+    assert trained() == ["mmd"] * 2
+    kept = now.query("task == 'adaptation'").reset_index(drop=True)
+    expected = first.query("task == 'adaptation' and method != 'mmd'").reset_index(drop=True)
+    pd.testing.assert_frame_equal(kept, expected)
+    assert published(tmp_path / "out/earlier/1") == stored
+
+
+def test_kept_rows_of_other_code_say_so_until_they_are_trained_again(run, spec, tmp_path):
+    def gap_after(power, **options):
+        rows = run(spec, add=[gap_to_the(power)], **options).query("method == 'gap'")
+        version = json.loads((tmp_path / "out/manifest.json").read_text())["packages"]["dmharness"]
+        return rows["nll"].tolist(), set(rows["reason"]), "earlier code" in version
+
+    first = gap_after(1)[0]
+    assert gap_after(1, only="mmd") == (first, {""}, False)
+    assert gap_after(2, only="mmd") == (first, {OTHER_CODE}, True)
+    assert gap_after(2, only="erm") == (first, {OTHER_CODE}, True)
+    assert gap_after(2)[1:] == ({""}, False)
+
+
+def test_a_kept_cell_with_too_few_seeds_is_not_ranked(run, spec, tmp_path):
+    run(spec)
+    assert len(run(spec | {"seeds": 3}, only="erm").query("method == 'mmd'")) == 2
+    (table,) = results.load(tmp_path / "out")[1]
+    assert [row.method for row in table.contestants] == ["erm"]
+
+
+def test_rows_that_a_failure_or_a_smaller_spec_would_lose_are_set_aside(
+    run, spec, tmp_path, capsys
+):
+    folder = tmp_path / "out"
+    run(spec, add=[gap_to_the(1)])
+    whole = published(folder)
+    assert set(run(spec, add=[gap_to_the(0)]).query("method == 'gap'")["status"]) == {"failed"}
+    assert "had for fairness-toy-logit/gap, so the earlier files" in capsys.readouterr().err
+    with_failure = published(folder)
+    assert "mmd" not in set(run(spec | {"methods": ["vaub"]})["method"])
+    assert [published(folder / "earlier" / n) for n in "12"] == [whole, with_failure]
+
+
+def test_damaged_results_stop_a_partial_run_and_are_set_aside_by_a_whole_one(run, spec, tmp_path):
+    first = run(spec)
+    (tmp_path / "out/results.csv").write_text("table,task\n")
+    with pytest.raises(UserError, match=r"--only keeps.*results.csv is damaged"):
+        run(spec, only="erm")
+    pd.testing.assert_frame_equal(run(spec), first)
+    assert (tmp_path / "out/earlier/1/results.csv").read_text() == "table,task\n"
+
+
+def test_a_kill_at_any_step_leaves_the_old_files_or_the_new_ones(tmp_path, monkeypatch):
+    old, new = ({name: age + name.encode() for name in output.OWN_FILES} for age in (b"0", b"1"))
+    folder, moments = tmp_path / "out", count()
+    with output.claim(folder):
+        output.publish(folder, old)
+
+    def after_a_copy(operation):
+        return lambda *a, **k: (
+            shutil.copytree(folder, tmp_path / f"killed{next(moments)}"),
+            operation(*a, **k),
+        )
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "unlink", "fsync"):
+            patch.setattr(os, name, after_a_copy(getattr(os, name)))
+        output.publish(folder, new)
+
+    monkeypatch.setattr("dmharness.reporting.leaderboard.write", lambda folder: [])
+    endings = []
+    for killed in tmp_path.glob("killed*"):
+        assert published(killed) in (old, new) or "manifest.json" not in published(killed)
+        running.leaderboard(killed)
+        endings.append([old, new].index(published(killed)))
+    assert set(endings) == {0, 1}
+
+
+@pytest.mark.parametrize("writes", [1, 3, 5])
+def test_a_full_disk_is_a_clear_error_and_loses_nothing(
+    run, spec, untimed, monkeypatch, tmp_path, writes
+):
+    run(spec, only="erm")
+    before, left = published(tmp_path / "out"), count(writes - 1, -1)
+
+    def fill(descriptor):
+        if next(left) <= 0:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fill)
+        with pytest.raises(UserError, match=r"Cannot write to .*No space left on device"):
+            run(spec)
+    assert published(tmp_path / "out") == before
+    assert not list(tmp_path.rglob("*.partial"))
+    pd.testing.assert_frame_equal(untimed(run(spec)), untimed(run(spec, "fresh")))
+
+
+def test_text_cannot_start_a_formula(run, spec, monkeypatch, tmp_path):
+    outcome = workers.Outcome({"note": "@SUM(A1)", "shift": -1.5}, failure="=1+1")
+    monkeypatch.setattr(workers, "run_stack", lambda stack, *_: [outcome] * len(stack.replicas))
+    for only in ((), "erm"):
+        run(spec, only=only)
+        lines = sheets.read_lines(tmp_path / "out/results.csv")
+        mmd = next(line for line in lines if line["method"] == "mmd")
+        assert (mmd["reason"], mmd["note"], mmd["shift"]) == ("'=1+1", "'@SUM(A1)", "-1.5")
+
+
+def test_each_selected_run_has_its_own_model_even_when_its_cell_is_kept(run, spec, monkeypatch):
+    fetched, trained, run_stack = [], {}, workers.run_stack
+
+    def spy(stack, *rest):
+        outcomes = run_stack(stack, *rest)
+        if stack.cell.label == "mmd":
+            pairs = zip(stack.replicas, outcomes, strict=True)
+            trained.update({replica.seed: each.model for replica, each in pairs if each.model})
+        return outcomes
+
+    def write_models(folder, fetch):
+        fetched.append({seed: fetch("fairness-toy-logit/mmd", seed) for seed in (0, 1)})
+        assert fetch("fairness-toy-logit/vaub", 0) is None
+        return []
+
+    monkeypatch.setattr(workers, "run_stack", spy)
+    monkeypatch.setattr("dmharness.deployment.export.write_models", write_models)
+    run(spec | {"trials": 2})
+    run(spec | {"trials": 2}, only="erm")
+    assert fetched == [trained, trained]
+    assert trained[0] != trained[1]

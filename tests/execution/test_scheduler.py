@@ -1,0 +1,27 @@
+import pytest
+
+from dmharness.execution import executors
+from dmharness.execution.campaign import TUNING_SEED
+from dmharness.execution.work import Outcome
+
+
+@pytest.fixture
+def order(monkeypatch):
+    """Nothing is trained. Each stack is noted, and takes as long as its label's length."""
+    started = []
+
+    def perform(stack, data, device):
+        started.append((stack.cell.label, stack.replicas[0].seed))
+        columns = {"selection_score": 0.0, "train_seconds": len(stack.cell.label)}
+        return [Outcome(columns)] * len(stack.replicas)
+
+    monkeypatch.setattr(executors, "perform", perform)
+    return started
+
+
+def test_each_cell_is_tried_once_and_then_the_longest_goes_first(run, spec, order):
+    longest = "a_very_long_method"
+    run(spec | {"methods": ["sinkhorn", {"method": "mmd", "label": longest}], "trials": 16})
+    assert order[:3] == [(label, TUNING_SEED) for label in ("erm", "sinkhorn", longest)]
+    assert {label for label, _ in order[3:5]} == {"sinkhorn", longest}
+    assert order[-3:] == [(longest, 0), ("sinkhorn", 0), ("erm", 0)]

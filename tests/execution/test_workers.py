@@ -1,0 +1,124 @@
+import ctypes
+import os
+import signal
+import sys
+import threading
+
+import pandas as pd
+import pytest
+import torch
+
+import dmharness
+from dmharness.errors import UserError
+from dmharness.execution import preflight
+
+posix = pytest.mark.skipif(os.name != "posix", reason="uses signals and the C library")
+
+ADDED = """
+    import functools, threading
+    import dmharness
+    from neighbour import POWER
+
+    LOCK = threading.Lock()
+
+    @functools.cache
+    def power():
+        print("a plugin may print")
+        return POWER
+
+    @dmharness.divergence
+    def locked(x, y):
+        with LOCK:
+            return (x.mean() - y.mean()) ** power()
+"""
+
+
+@pytest.fixture
+def added(write, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "neighbour", raising=False)
+    write("neighbour.py", "POWER = 2")
+    return write("mine.py", ADDED)
+
+
+def reasons(results):
+    own = results[results["role"] != "reference"]
+    return dict(zip(own["method"], own["reason"], strict=True))
+
+
+def test_workers_other_methods_and_their_order_do_not_change_a_result(run, spec, added, untimed):
+    scale = 2.0
+
+    @dmharness.divergence
+    def gap(x, y):
+        return (scale * torch.rand(2) * (x.mean(0) - y.mean(0))).square().sum()
+
+    alone = run(spec | {"methods": ["mmd", "gap"]}, "alone", add=[gap])
+    spec["methods"] = ["locked", "gap", "mmd"]
+    shared = run(spec, "shared", add=[gap, added], jobs=2)
+    assert set(shared["status"]) == {"ok"}
+    alone, shared = (
+        untimed(each).query("method != 'locked'").set_index(["method", "seed"]).sort_index()
+        for each in (alone, shared)
+    )
+    pd.testing.assert_frame_equal(alone, shared, check_exact=True)
+
+
+@posix
+def test_a_crash_or_a_kill_fails_its_cell_alone_and_leaves_a_log(run, spec, tmp_path):
+    lock = threading.Lock()
+
+    @dmharness.divergence
+    def crashes(x, y):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.kill(os.getpid(), signal.SIGSEGV)
+
+    @dmharness.divergence
+    def killed(x, y):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    @dmharness.divergence
+    def unsendable(x, y):
+        return lock
+
+    spec["methods"] = ["crashes", "killed", "unsendable", "mmd"]
+    found = reasons(run(spec, add=[crashes, killed, unsendable], jobs=2))
+    assert found.pop("unsendable").startswith("it cannot be sent to a worker")
+    assert found == {
+        "erm": "",
+        "crashes": "its worker was killed by SIGSEGV",
+        "killed": "its worker was killed by SIGKILL, as happens when memory runs out",
+        "mmd": "",
+    }
+    log = (tmp_path / "out/runs/fairness-toy-logit.crashes.log").read_text()
+    assert "Segmentation fault" in log
+    assert " in crashes\n" in log
+    assert "SIGKILL" in (tmp_path / "out/runs/fairness-toy-logit.killed.log").read_text()
+
+
+@posix
+def test_the_time_limit_stops_native_code_that_holds_the_gil(run, spec, tmp_path):
+    @dmharness.divergence
+    def stuck(x, y):
+        ctypes.PyDLL(None).sleep(600)
+
+    run(spec)
+    found = reasons(run(spec, add=[stuck], time_limit=0.5))
+    assert (found["stuck"], found["mmd"]) == ("it passed the time limit of 0.5 s", "")
+    assert "in run_stack" in (tmp_path / "out/runs/fairness-toy-logit.stuck.log").read_text()
+
+
+def test_a_worker_never_runs_code_that_was_edited_during_the_run(
+    run, spec, added, write, monkeypatch
+):
+    checked_problem = preflight.checked_problem
+
+    def edit_then_check(*arguments):
+        write("neighbour.py", "POWER = 4")
+        return checked_problem(*arguments)
+
+    monkeypatch.setattr(preflight, "checked_problem", edit_then_check)
+    with pytest.raises(UserError, match=r"neighbour.py differs.*edited during the run"):
+        run(spec, add=[added], time_limit=600)
