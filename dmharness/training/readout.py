@@ -9,19 +9,27 @@ from dmharness.contracts.task import Split
 from dmharness.evaluation.prediction import predict
 from dmharness.training.model import Model
 
+MOST_ROWS = 100_000
+"""More would hardly move a linear classifier, and every replica holds their latents."""
+
+
+def _labelled_sample(split: Split) -> Split:
+    rows = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(split.labelled))[:MOST_ROWS])
+    return Split(split.inputs[rows], split.labels[rows], split.groups[rows])
+
 
 def fit_head(model: Model, train: dict[int, Split], seeds: Sequence[int]) -> None:
     """Set each replica's head by logistic regression on its labelled training rows."""
     from sklearn.linear_model import LogisticRegression
 
-    for replica, encoded in enumerate(predict(model, train, seeds)):
-        labelled = train[seeds[replica]].labelled
-        latent = encoded.latent[labelled].astype(np.float64)
+    samples = {seed: _labelled_sample(split) for seed, split in train.items()}
+    for replica, encoded in enumerate(predict(model, samples, seeds)):
+        latent = encoded.latent.astype(np.float64)
         if not np.isfinite(latent).all():
             continue
         centre, spread = latent.mean(0), latent.std(0) + 1e-12
         fitted = LogisticRegression(max_iter=1000)
-        fitted.fit((latent - centre) / spread, encoded.labels[labelled])
+        fitted.fit((latent - centre) / spread, encoded.labels)
         slopes = (fitted.coef_ / spread).T
         # With two classes there is one row of coefficients, for the second against the first.
         scored = fitted.classes_[-slopes.shape[1] :]

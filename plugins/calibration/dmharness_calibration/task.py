@@ -36,6 +36,8 @@ class Calibration(Task):
     columns = Judge(Probabilities()).columns()
     references: ClassVar = Judge(Probabilities()).references()
 
+    defaults: ClassVar = {"train": {"max_epochs": 40}}
+
     class Options(CalibrationOptions):
         pass
 

@@ -42,7 +42,7 @@ class Fairness(Task):
 
     defaults: ClassVar = {
         "model": {"latent": 16},
-        "train": {"steps": 1200, "batch_size": 512, "ramp": 0.5},
+        "train": {"steps": 1200, "max_epochs": 40, "batch_size": 512, "ramp": 0.5},
     }
 
     class Options(FairnessOptions):
