@@ -6,8 +6,10 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Literal, get_origin
 
 from dmharness.contracts.data import Dataset
+from dmharness.contracts.options import Options
 from dmharness.data.own.dataset import own_dataset
 from dmharness.data.own.entry import IN_MEMORY, OwnData
 
@@ -23,15 +25,17 @@ class OwnDatasets:
         self._repeats: Counter[str] = Counter()
         self._made: dict[str, tuple[type[Dataset], set[str]]] = {}
 
-    def dataset(self, written: OwnData, task_options: object) -> type[Dataset]:
-        """Any text among the task's options may name a column, which is then kept."""
+    def dataset(self, written: OwnData, options: Options) -> type[Dataset]:
+        """Any free text among the task's options may name a column, which is then kept."""
         entry = written.within(self._folder)
         identity = repr([_identity(value) for _, value in entry])
         if identity not in self._made:
             needed: set[str] = set()
             self._made[identity] = own_dataset(self._new_name(entry), entry, needed), needed
         dataset, needed = self._made[identity]
-        needed.update(_texts(task_options))
+        for key, info in type(options).model_fields.items():
+            if get_origin(info.annotation) is not Literal:
+                needed.update(_texts(getattr(options, key)))
         return dataset
 
     def _new_name(self, entry: OwnData) -> str:

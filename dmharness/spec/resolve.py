@@ -195,13 +195,16 @@ class _Planner:
                 stated[name][key] = choice
             options = own.resolve(stated["task"])
             if isinstance(dataset.value, OwnData):
-                data = self.own.dataset(dataset.value, options.values.model_dump())
+                data = self.own.dataset(dataset.value, options.values)
             else:
                 data = self._look_up(self.registry.datasets, dataset)
             defaults = {
                 name: {**task.defaults.get(name, {}), **data.defaults.get(name, {})}
                 for name in ("model", "train")
             }
+            by_dataset = data.defaults.get("train", {})
+            if "steps" in {*stated["train"], *by_dataset} and "max_epochs" not in by_dataset:
+                defaults["train"].pop("max_epochs", None)
             model = sections["model"].resolve(stated["model"], defaults["model"]).values
             encoder = None
             if model.encoder is not None:

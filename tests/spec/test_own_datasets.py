@@ -28,8 +28,8 @@ def test_names_are_safe_and_distinct_and_equal_entries_are_one(plan_dict):
 
 
 def test_paths_start_at_the_spec_and_a_task_keeps_its_column(registry, tmp_path):
-    rows = "".join(f"{i % 3},c{i},{i % 2}\n" for i in range(40))
-    (tmp_path / "mine.csv").write_text("a,Clinic Name,y\n" + rows)
+    rows = "".join(f"{i % 3},c{i},{i},{i % 2}\n" for i in range(40))
+    (tmp_path / "mine.csv").write_text("a,Clinic Name,latent,y\n" + rows)
     (tmp_path / "s.yaml").write_text(
         "methods: [kernel]\n"
         "tasks: [{task: fair, dataset: {file: mine.csv, label: y}, sensitive: clinic name}]"

@@ -247,3 +247,15 @@ def test_a_dict_that_holds_itself_is_refused(plan_dict):
     model["hidden"] = model
     with pytest.raises(SpecError, match="more than 16 levels deep"):
         plan_dict(model=model)
+
+
+def test_a_tasks_limit_on_epochs_lapses_once_steps_are_stated(plan_dict, registry, monkeypatch):
+    def limit(**keys):
+        return plan_dict(**keys).cells[0].table.train.values.max_epochs
+
+    monkeypatch.setattr(registry.tasks["plain"].plugin, "defaults", {"train": {"max_epochs": 9}})
+    assert limit() == 9
+    assert limit(train={"steps": 500}) is None
+    assert limit(train={"steps": 500, "max_epochs": 3}) == 3
+    monkeypatch.setattr(registry.datasets["census"].plugin, "defaults", {"train": {"steps": 5}})
+    assert limit() is None

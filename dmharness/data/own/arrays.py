@@ -1,6 +1,5 @@
 """Embeddings and images as arrays, from .npz files or from memory."""
 
-import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,14 +23,14 @@ def is_array_file(source: object) -> bool:
 
 def read_archive(path: Path) -> dict[str, Array]:
     origin = tidy(path.name)
-    with opening(path):
+    with opening(path), path.open("rb") as stream:
         try:
-            if not zipfile.is_zipfile(path):
-                return {"x": np.load(path, mmap_mode="r", allow_pickle=False)}
-            with np.load(path, allow_pickle=False) as archive:
-                unpacked = sum(part.file_size for part in archive.zip.infolist())
-                check_limit(origin, unpacked, MAX_BYTES, "bytes unpacked")
-                return {tidy(name): np.asarray(array) for name, array in archive.items()}
+            stored = np.load(stream, allow_pickle=False)
+            if isinstance(stored, np.ndarray):
+                return {"x": stored}
+            unpacked = sum(part.file_size for part in stored.zip.infolist())
+            check_limit(origin, unpacked, MAX_BYTES, "bytes unpacked")
+            return {tidy(name): np.asarray(array) for name, array in stored.items()}
         except (ValueError, MemoryError):
             raise DataError(
                 f"{origin} is damaged, or holds Python objects, which are never loaded because "

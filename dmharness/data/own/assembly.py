@@ -91,7 +91,7 @@ def _check_dropped(entry: OwnData, parts: list[Part]) -> None:
 
 def _all_categories(name: str, parts: list[Part]) -> "pd.Index[Any]":
     columns = [part.features[name] for part in parts if isinstance(part.features, dict)]
-    return pd.Index(list(dict.fromkeys(c for column in columns for c in column.known)), object)
+    return pd.Index(list(dict.fromkeys(c for column in columns for c in column.known)))
 
 
 def _rows(

@@ -48,7 +48,7 @@ def read_categories(cells: Cells, known: Sequence[str] = ()) -> pd.Categorical:
     chosen = [exact.get(text, names.get(key)) for text, key in zip(spellings, keys, strict=True)]
     _note_respellings(cells, spellings, chosen)
     codes = np.array([-1 if name is None else position[name] for name in chosen], dtype=np.int32)
-    return pd.Categorical.from_codes(codes[distinct.codes], pd.Index(categories, dtype=object))
+    return pd.Categorical.from_codes(codes[distinct.codes], pd.Index(categories))
 
 
 def _note_respellings(cells: Cells, spellings: list[str], chosen: list[str | None]) -> None:

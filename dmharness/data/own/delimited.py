@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
@@ -188,11 +188,12 @@ def _any_body(file: _File, separator: str, width: int, skipped: int, notes: list
             places.append(line)
             yield row[:width] + [""] * (width - len(row))
 
-    rows = full_rows()
-    while block := list(islice(rows, CELLS_PER_CHUNK // (width + 1) + 1)):
+    # One flat list, since thousands of live rows would keep the garbage collector busy.
+    rows, at_once = full_rows(), CELLS_PER_CHUNK // (width + 1) + 1
+    while cells := list(chain.from_iterable(islice(rows, at_once))):
         check_shape(file.origin, len(places), width)
-        for column, cells in zip(chunks, zip(*block, strict=True), strict=True):
-            column.append(pa.array(cells, pa.string()))
+        for index, column in enumerate(chunks):
+            column.append(pa.array(cells[index::width], pa.string()))
     if short:
         notes.append(
             f"the last cells of {counted(len(short), 'short row')} count as missing, "
@@ -211,8 +212,8 @@ def _records(file: _File, separator: str, skipped: int) -> Iterator[tuple[int, l
             for row in reader:
                 yield line, row
                 line = skipped + reader.line_num + 1
-        except csv.Error as error:
+        except csv.Error:
             raise DataError(
-                f"{file.origin}, line {line}: a quote is not closed where its cell ends ({error}). "
-                'Inside quotes, write " twice.'
+                f"{file.origin}, line {line}: a quote is not closed where its cell ends, or a cell "
+                f'has over {csv.field_size_limit():,} characters. Inside quotes, write " twice.'
             ) from None

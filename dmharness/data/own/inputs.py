@@ -25,8 +25,10 @@ _NO_KEYS: Mapping[str, Any] = MappingProxyType({})
 
 def stored_reading(reading: Reading, dates: Sequence[str], habits: Habits) -> dict[str, Any]:
     """`Data.reading`: the keys that were stated, and what the training file showed."""
-    keys = reading.model_dump(mode="json", exclude_defaults=True, exclude={"kinds"})
-    return keys | {"kinds": dict.fromkeys(dates, "date"), "habits": asdict(habits)}
+    keys = reading.model_dump(mode="json", exclude_defaults=True)
+    # As habits, these give way to a new file that plainly writes numbers or dates otherwise.
+    stated = {key: keys.pop(key) for key in ("decimal", "day_first") if key in keys}
+    return keys | {"kinds": dict.fromkeys(dates, "date"), "habits": asdict(habits) | stated}
 
 
 def _restored(stored: Mapping[str, Any]) -> tuple[Reading, Habits]:

@@ -114,7 +114,7 @@ def input_column(cells: Cells, kind: Kind | None, needed: bool) -> Column | str:
 def _with_plain_truth(values: pd.Categorical) -> pd.Categorical:
     """Excel writes TRUE, Python True and JSON true."""
     if [name.lower() for name in values.categories] == ["false", "true"]:
-        return values.rename_categories(pd.Index(["False", "True"], dtype=object))
+        return values.rename_categories(lambda name: name.capitalize())
     return values
 
 

@@ -33,7 +33,7 @@ def find_header(rows: Sequence[Sequence[object]], expected: Collection[str]) -> 
     sizes = [len(names) for names in named if names]
     if not sizes:
         return 0, 0
-    usual = np.median(sizes)
+    usual = float(np.median(sizes))
     scores = [
         (len(keys & set(map(name_key, names))) * (2 * len(names) >= usual), len(names) >= usual)
         for names in named

@@ -142,13 +142,16 @@ class PartReader:
             raise DataError(f"{origin} has no labels. Give a pair, (features, labels).")
         wanted = [*self.needed, *self.entry.kinds]
         named = arrays.columns_among(given.others, features, wanted)
+        left_out = dict.fromkeys(given.others, "neither the features nor the label")
         as_table = isinstance(source.features, dict) if source else bool(named)
         if features.ndim == 2 and (as_table or features.dtype.kind in "OUS"):
             frame = arrays.as_frame(given.others, features, wanted)
             labels = given.labels
             if labels is not None:
                 labels = pd.Series(_one_each(labels, len(frame), origin), name=given.label_name)
-            return self._from_table(frame, labels, origin)
+            part = self._from_table(frame, labels, origin)
+            part.left_out |= {name: why for name, why in left_out.items() if name not in named}
+            return part
         if source is not None and isinstance(source.features, dict):
             raise DataError(f"{source.origin} is a table, so `{self.role}` must be one too.")
 
@@ -166,7 +169,6 @@ class PartReader:
                 labels = further_labels(cells, source.labels.classes)
         if self.role != "target" and not labels.known.all():
             inputs, labels = inputs[labels.known], with_labels_only(labels, cells)
-        left_out = dict.fromkeys(given.others, "neither the features nor the label")
         return Part(origin, inputs, labels, given.label_name, table.notes, left_out)
 
     def _label_table(self, given: _Arrays, rows: int) -> Table:

@@ -22,6 +22,8 @@ from dmharness.errors import DataError, suggest
 
 SURVEYED_CELLS = 60_000
 _UNREAD = (".gz", ".bz2", ".xz", ".zip", ".json", ".jsonl", ".pkl", ".pickle", ".pt", ".ods", ".h5")
+_UNREADABLE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, pa.ArrowException)
+"""zipfile raises RuntimeError for an archive that is encrypted, or packed in an unknown way."""
 _LAYOUT_KEYS = ("separator", "header", "sheet", "encoding")
 
 
@@ -41,7 +43,7 @@ def opening(path: Path) -> Iterator[None]:
                 raise DataError(f"{origin} is empty.")
             check_limit(origin, path.stat().st_size, MAX_BYTES, "bytes")
         yield
-    except (OSError, EOFError, zipfile.BadZipFile, zlib.error, pa.ArrowException) as error:
+    except _UNREADABLE as error:
         cause = getattr(error, "strerror", None) or error
         raise DataError(f"{origin} cannot be read: {tidy(cause).rstrip('.')}.") from None
 

@@ -164,7 +164,7 @@ def test_bad_images_are_refused(read, pixels, tmp_path):
 
 def test_inputs_are_cleaned_as_training_rows_were(read, loans, saved):
     text = "Title\n" + loans.to_csv(sep=";", decimal=",", date_format="%d/%m/%Y", index=False)
-    data, _ = read(text, test=text, header=2)
+    data, _ = read(text, test=text, header=2, decimal=",")
     trained = data.source.train.features
     columns = {
         n: list(c.cat.categories) if c.dtype == "category" else None for n, c in trained.items()
