@@ -6,11 +6,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from distributed import Future
-
 from dmharness.errors import UserError
 from dmharness.execution import hosting
-from dmharness.execution.connection import Connection
+from dmharness.execution.connection import Connection, Pending
 from dmharness.execution.executors import Cargo, Done, Executor, unpacked
 from dmharness.execution.hardware import Hardware, Machine
 from dmharness.execution.process import Crash, Job, Unfit
@@ -29,7 +27,7 @@ class _Host:
 
     address: str
     threads: int
-    lease: Future
+    lease: Pending
     machine: Machine | None = None
     refusal: str = ""
     devices: list[str] = field(default_factory=list)
@@ -55,7 +53,7 @@ class Cluster(Executor):
         self._device, self._most, self._cargo, self._say = device, most, cargo, say
         self._hosts: dict[str, _Host] = {}
         self._waiting: list[_Item] = []
-        self._running: dict[Future, tuple[_Item, _Host, int]] = {}
+        self._running: dict[Pending, tuple[_Item, _Host, int]] = {}
         self._done: list[Done] = []
         self._polled, self._last_staffed = 0.0, time.monotonic()
         self._dask = Connection(address)
@@ -126,7 +124,7 @@ class Cluster(Executor):
             lease = self._dask.submit(address, key, hosting.join, *arguments)
             self._hosts[address] = _Host(address, threads[address], lease)
 
-    def _greeted(self, lease: Future, result: object) -> _Host | None:
+    def _greeted(self, lease: Pending, result: object) -> _Host | None:
         host = next((host for host in self._hosts.values() if host.lease is lease), None)
         if host and isinstance(result, bytes):
             host.machine = pickle.loads(result)
@@ -176,7 +174,7 @@ class Cluster(Executor):
             self._running[future] = item, host, slot
             self._waiting.remove(item)
 
-    def _collect(self, future: Future, result: object) -> None:
+    def _collect(self, future: Pending, result: object) -> None:
         item, host, slot = self._running[future]
         if not isinstance(result, bytes | Crash):
             self._lose(host, str(result) if isinstance(result, Unfit) else repr(result))

@@ -8,12 +8,13 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
-from typing import Any
+from typing import Any, TypeAlias
 
 from distributed import Client, Future
 
 from dmharness.errors import UserError
 
+Pending: TypeAlias = "Future[Any]"
 CONNECT_SECONDS = 4
 ANSWER_SECONDS = 30
 """A scheduler that is busy with a large dataset can be slow to answer."""
@@ -23,23 +24,24 @@ FETCH_SECONDS = 300
 class _Client(Client):
     def start(self, **options: Any) -> None:
         """Dask's own timeout does not cover a port that accepts a connection and says nothing."""
-        super().start(callback_timeout=CONNECT_SECONDS + 1, **options)
+        super().start(callback_timeout=CONNECT_SECONDS + 1, **options)  # type: ignore[no-untyped-call]
 
 
 class Connection:
     def __init__(self, address: str) -> None:
         self.address, self._run, self._numbers = address, uuid.uuid4().hex[:12], count()
-        self._shared: dict[str, Future] = {}
-        self._ended: queue.SimpleQueue[Future] = queue.SimpleQueue()
+        self._shared: dict[str, Pending] = {}
+        self._ended: queue.SimpleQueue[Pending] = queue.SimpleQueue()
         if not address.strip():  # Dask would start a cluster of its own
             raise UserError("--cluster needs the address of a scheduler, such as tcp://HOST:8786.")
         # It logs a traceback for each failure that is reported here in a sentence.
         self._log = logging.getLogger("distributed.client")
         self._log.addFilter(_silence)
+        connect: Any = _Client  # its methods have no types
         try:
             # Versions that matter to results are compared for each worker.
             with warnings.catch_warnings(action="ignore"):
-                self._client = _Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+                self._client = connect(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except Exception as error:
             self._log.removeFilter(_silence)
             raise UserError(
@@ -55,7 +57,7 @@ class Connection:
         with self._talking():
             return dict(self._client.nthreads(callback_timeout=ANSWER_SECONDS))
 
-    def shared(self, name: str, data: Mapping[str, bytes]) -> Future:
+    def shared(self, name: str, data: Mapping[str, bytes]) -> Pending:
         """Uploaded once. As a task, unlike scattered data, it outlives the worker that holds it."""
         if name not in self._shared:
             with self._talking(), warnings.catch_warnings(action="ignore"):
@@ -64,15 +66,17 @@ class Connection:
                 self._shared[name] = self._client.submit(bytes, data[name], key=key)
         return self._shared[name]
 
-    def submit(self, worker: str, key: str, task: Callable[..., object], *values: object) -> Future:
+    def submit(
+        self, worker: str, key: str, task: Callable[..., object], *values: object
+    ) -> Pending:
         with self._talking():
-            future: Future = self._client.submit(task, *values, key=key, workers=[worker])
+            future: Pending = self._client.submit(task, *values, key=key, workers=[worker])
             future.add_done_callback(self._ended.put)
         return future
 
-    def results(self, patience: float) -> list[tuple[Future, object]]:
+    def results(self, patience: float) -> list[tuple[Pending, object]]:
         """Each task that has ended, with its value or its exception."""
-        ended = []
+        ended: list[Pending] = []
         with suppress(queue.Empty):
             while True:
                 ended.append(self._ended.get(timeout=0 if ended else patience))
@@ -82,7 +86,7 @@ class Connection:
             values = self._client.sync(_values, ended, callback_timeout=FETCH_SECONDS)
         return list(zip(ended, values, strict=True))
 
-    def cancel(self, futures: Sequence[Future]) -> None:
+    def cancel(self, futures: Sequence[Pending]) -> None:
         with self._talking():
             self._client.cancel(futures, force=True)
 
@@ -107,10 +111,10 @@ class Connection:
             raise lost
 
 
-async def _values(futures: Sequence[Future]) -> list[object]:
+async def _values(futures: Sequence[Pending]) -> list[object]:
     """Side by side. A result whose worker has just died would otherwise be awaited for ever."""
 
-    async def value(future: Future) -> object:
+    async def value(future: Pending) -> object:
         fetching = asyncio.ensure_future(future)
         while not fetching.done() and future.status in ("finished", "error", "cancelled"):
             await asyncio.wait([fetching], timeout=0.2)

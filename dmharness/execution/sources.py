@@ -153,7 +153,7 @@ def _imports(node: ast.AST, package: str) -> Iterator[str]:
     """The names that a module imports, inside functions too. Not all of them are modules."""
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+    elif isinstance(node, ast.ImportFrom) and node.level <= package.count(".") + bool(package):
         module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
         yield module
         yield from (f"{module}.{alias.name}" for alias in node.names)

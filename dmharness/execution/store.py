@@ -75,9 +75,8 @@ class Store:
             | {name: getattr(outcome, name) for name in ("columns", "references", "failure")}
             for run, outcome in zip(keys, outcomes, strict=True)
         ]
-        content = {"cell": stack.cell.name, "models": hashlib.sha256(models).hexdigest()}
-        # Through JSON and back, so that a fresh outcome is just what a stored one would be.
-        content = json.loads(json.dumps(content | {"runs": runs}, default=float))
+        checksum = hashlib.sha256(models).hexdigest()
+        content = {"cell": stack.cell.name, "models": checksum, "runs": runs}
         record = {"format": RECORD_FORMAT, "checksum": _digest([key, content]), **content}
         path = self.folder / f"{key}.{_digest(keys)}.json"
         with writing_to(self.folder):

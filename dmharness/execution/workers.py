@@ -1,13 +1,15 @@
 """The conditions under which a stack is trained, the same wherever that happens."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from threadpoolctl import threadpool_limits
 
 from dmharness.contracts.data import Data
-from dmharness.execution.work import Outcome, Stack, run_stack
+from dmharness.execution.work import Outcome, Stack, failed, run_stack
 
 
 @contextmanager
@@ -27,4 +29,15 @@ def working_on(device: torch.device) -> Iterator[None]:
 
 def perform(stack: Stack, data: Data, device: str) -> list[Outcome]:
     with working_on(torch.device(device)):
-        return run_stack(stack, data, torch.device(device))
+        outcomes = run_stack(stack, data, torch.device(device))
+    try:
+        return [_as_stored(outcome) for outcome in outcomes]
+    except (TypeError, ValueError, RuntimeError) as error:
+        return failed(stack, TypeError(f"a metric must be one number or a text ({error})"))
+
+
+def _as_stored(outcome: Outcome) -> Outcome:
+    """A float32, say, would otherwise be written with other digits than after a resume."""
+    text = json.dumps([outcome.columns, outcome.references], default=float)
+    columns, references = json.loads(text)
+    return replace(outcome, columns=columns, references=references)

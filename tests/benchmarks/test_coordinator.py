@@ -22,7 +22,7 @@ def spec_of(cells):
     return {
         "seeds": 10,
         "trials": 24,
-        "methods": [{"method": "mmd", "label": f"mmd{number}"} for number in range(cells - 1)],
+        "methods": [{"method": "mmd", "label": f"mmd{n}", "weight": n} for n in range(1, cells)],
         "tasks": [{"task": "calibration", "dataset": "toy"}],
         "train": {"steps": 1, "batch_size": 32, "early_stopping": False},
     }

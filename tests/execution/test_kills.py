@@ -102,7 +102,8 @@ def test_a_run_killed_again_and_again_ends_as_an_uninterrupted_one(
 ):
     whole = run(spec, "whole", add=[tmp_path / "mine.py"])
     every_run, progress, chance = runs_in(capsys.readouterr().err), "", random.Random(0)
-    for kill in range(KILLS):
+    kill = 0
+    while kill < KILLS:
         how = (signal.SIGKILL, signal.SIGINT)[kill % 2]
         with started(spec, jobs=1 + (kill % 3 == 1)) as process:
             if kill >= KILLS - max(1, KILLS // 5):  # as results and pages are written
@@ -117,6 +118,7 @@ def test_a_run_killed_again_and_again_ends_as_an_uninterrupted_one(
         assert process.returncode in (0, 130, -how), progress + rest
         assert "Traceback" not in rest
         progress += rest
+        kill += process.returncode != 0
         if (tmp_path / "out/manifest.json").exists():
             results.load(tmp_path / "out")
 

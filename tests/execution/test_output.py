@@ -4,6 +4,7 @@ import os
 import shutil
 from itertools import count
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -146,6 +147,20 @@ def test_text_cannot_start_a_formula(run, spec, monkeypatch, tmp_path):
         lines = sheets.read_lines(tmp_path / "out/results.csv")
         mmd = next(line for line in lines if line["method"] == "mmd")
         assert (mmd["reason"], mmd["note"], mmd["shift"]) == ("'=1+1", "'@SUM(A1)", "-1.5")
+
+
+def test_a_metric_is_written_alike_whether_fresh_or_stored(run, spec, monkeypatch, tmp_path):
+    def run_stack(stack, *_):
+        value = np.float32(0.7) if stack.cell.label == "erm" else np.zeros(2)
+        return [workers.Outcome({"own": value})] * len(stack.replicas)
+
+    monkeypatch.setattr(workers, "run_stack", run_stack)
+    failed = run(spec).query("status == 'failed'")
+    assert set(failed["method"]) == {"mmd"}
+    assert "a metric must be one number" in failed["reason"].iloc[0]
+    fresh = published(tmp_path / "out")
+    run(spec)
+    assert published(tmp_path / "out") == fresh
 
 
 def test_each_selected_run_has_its_own_model_even_when_its_cell_is_kept(run, spec, monkeypatch):
