@@ -92,6 +92,8 @@ class Registry:
         self.datasets: Catalogue[Dataset] = Catalogue("dataset")
         self.encoders: Catalogue[Encoder] = Catalogue("encoder")
         self.broken: list[BrokenPlugin] = []
+        self.hidden_methods: set[str] = set()
+        """Bundled ones whose names were taken by added ones."""
         self.added_files: list[AddedFile] = []
         self._register([NoMatching], CORE_PACKAGE, __version__)
 
@@ -130,6 +132,7 @@ class Registry:
                 classes = [as_plugin(item)]
                 package, version = classes[0].__module__, "unversioned"
             for plugin in classes:
+                self._hide_bundled_method(plugin)
                 self._refuse_taken_name(plugin)
         except Exception as error:
             raise PluginError(f"Cannot add {item}: {_cause(error)}") from error
@@ -147,6 +150,13 @@ class Registry:
             entries = self._catalogue(plugin).providers.setdefault(plugin.name, [])
             if all(entry.plugin is not plugin for entry in entries):
                 entries.append(Entry(plugin, package, version, entry_point))
+
+    def _hide_bundled_method(self, plugin: PluginClass) -> None:
+        """So that a user's `energy` does not stop working on the day that one is bundled."""
+        entries = self.methods.providers.get(plugin.name, []) if issubclass(plugin, Method) else []
+        if any(e.package == CORE_PACKAGE and e.plugin is not plugin for e in entries):
+            entries[:] = [entry for entry in entries if entry.package != CORE_PACKAGE]
+            self.hidden_methods.add(plugin.name)
 
     def _refuse_taken_name(self, plugin: PluginClass) -> None:
         catalogue = self._catalogue(plugin)

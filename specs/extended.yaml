@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=schema.json
-# Every method, on five datasets for each task. The data is downloaded once (25 MB).
+# Every method, on four or five datasets for each task. The data is downloaded once (25 MB).
 name: extended
 seeds: 5
 trials: 8
@@ -20,13 +20,13 @@ methods:
   - vaub
 tasks:
   - {task: fairness, dataset: adult, sensitive: sex}
-  - {task: fairness, dataset: german, sensitive: age_group}
+  - {task: fairness, dataset: german, sensitive: age_group, min_dp_ratio: 0.9}
   - task: fairness
     dataset: compas
     sensitive: race
     pool_except: {race: [African-American]}
     criterion: equalized_odds
-    max_gap: 0.1
+    max_gap: 0.2
   - {task: fairness, dataset: communities-levels, sensitive: race, max_gap: 0.2}
 
   - {task: calibration, dataset: adult, condition: forecast}
@@ -38,4 +38,6 @@ tasks:
   # On the development pairs, wider convolutions and a slower ramp did best.
   - {task: adaptation, dataset: mnist-usps, model: {channels: [32, 64]}, train: {ramp: 0.6}}
   - {task: adaptation, dataset: usps-mnist, train: {steps: 1000}}
-  - {task: adaptation, dataset: [office-caltech, amazon, heart]}
+  - {task: adaptation, dataset: [office-caltech, amazon]}
+  # From the other hospitals, where most patients are ill, matching only does harm.
+  - {task: adaptation, dataset: heart, source: cleveland}

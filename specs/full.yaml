@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # The grid of Ko, Gong, Lim and Inouye on real data. MNIST and USPS are downloaded once (20 MB).
 name: full
 seeds: 10

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Every task and method on the data that comes with the install. The budget is too small to rank
 # methods by: it shows that everything runs, and what a leaderboard looks like.
 name: quick

@@ -68,7 +68,7 @@ def test_each_plugin_builds_alone(plugin, tmp_path):
 
 def test_the_root_wheel_holds_plugins_data_and_specs(root_wheel):
     plugins = {f"dmharness/plugins/{p}/{file}" for p in PLUGINS for file in shipped_files(p)}
-    specs = {f"dmharness/specs/{path.name}" for path in ROOT.glob("specs/*.yaml")}
+    specs = {f"dmharness/specs/{path.name}" for path in ROOT.glob("specs/*")}
     mounts = ("dmharness/plugins/", "dmharness/specs/")
     assert {name for name in root_wheel.namelist() if name.startswith(mounts)} == plugins | specs
     assert "dmharness/specs/quick.yaml" in specs

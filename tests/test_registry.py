@@ -226,3 +226,16 @@ def test_an_added_file_reaches_a_worker_without_the_disk(tmp_path):
 def test_the_entry_point_walk_does_not_import_torch():
     code = "import sys, dmharness.entry_points; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_an_added_method_may_have_a_bundled_name_that_the_spec_does_not_list():
+    @dmharness.divergence
+    def energy(x, y):
+        return x.sum() - y.sum()
+
+    registry = Registry.discover()
+    added = registry.add(energy)
+    spec = {"methods": ["mmd"], "tasks": [{"task": "calibration", "dataset": "adult"}]}
+    assert plan(spec, registry, added_methods=added, say=print).cells[-1].method is energy.method
+    with pytest.raises(SpecError, match="'energy' is both bundled and added"):
+        plan(spec | {"methods": ["energy"]}, registry, added_methods=added, say=print)

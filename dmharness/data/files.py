@@ -4,7 +4,7 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -182,4 +182,5 @@ def _load(dataset: type[Dataset], copies: list[_Copy], say: Callable[[str], None
         files = loader.file_records()
         say("\n".join(loader.summary))
     record = DatasetRecord(credit=dataset.credit, fingerprint=digest, files=files)
-    return LoadedDataset(data, record)
+    # A new object each time, because workers keep what they prepared by the identity of the data.
+    return LoadedDataset(replace(data), record)

@@ -32,7 +32,12 @@ def table_names(tables: Sequence[Table]) -> list[str]:
             values_seen[stem, key].add(repr(value))
 
     names = [
-        stem + "".join(f"-{k}={_text(v)}" for k, v in own.items() if len(values_seen[stem, k]) > 1)
+        stem
+        + "".join(
+            f"-{key}={_text(value)}"
+            for key, value in own.items()
+            if len(values_seen[stem, key]) > 1 and value not in (None, {})
+        )
         for stem, own in zip(stems, settings, strict=True)
     ]
     uses = Counter(name.casefold() for name in names)

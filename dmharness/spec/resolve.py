@@ -50,6 +50,10 @@ def plan(
     """Every table with every method, in the spec's order, `erm` first in each table."""
     written, source = _read(spec, say)
     named = {entry.method for entry in written.methods}
+    for index, entry in enumerate(written.methods):
+        if entry.method in registry.hidden_methods:
+            cause = f"'{entry.method}' is both bundled and added. Give yours another name."
+            raise source.error(("methods", index), cause)
     added = [MethodEntry(method=name) for name in dict.fromkeys(added_methods) if name not in named]
     whole = written.model_copy(update={"methods": [*written.methods, *added]})
     own = OwnDatasets(Path(source.file or ".").parent, registry.datasets.providers)

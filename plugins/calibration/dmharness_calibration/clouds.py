@@ -30,13 +30,19 @@ class Outcomes(NamedTuple):
 
 def forecast_and_truth(batch: Batch, options: CalibrationOptions, scale: Tensor) -> list[Cloud]:
     """`scale` [R, 1, 1] is each replica's `input_scale`."""
+    given = _condition(batch, options.condition, scale)
+    if len(batch.sizes) > 1:
+        # Methods take a cloud's first points as a sample of it, so the groups must take turns.
+        places = torch.cat([torch.arange(size, device=given.device) for size in batch.sizes])
+        order = places.argsort(stable=True)
+        given = given[:, order]
+        batch = replace(batch, labels=batch.labels[:, order], logits=batch.logits[:, order])
     if batch.labels.is_floating_point():
         outcomes = _quantiles(batch, options.points_per_row)
     elif options.condition == "top_label":
         outcomes = _top_or_not(batch)
     else:
         outcomes = _classes(batch, options.points_per_row)
-    given = _condition(batch, options.condition, scale)
     count, each = outcomes.forecast.shape[1:3]
     rows = torch.arange(count, device=given.device)
 

@@ -124,6 +124,8 @@ def test_errors_that_cancel_between_groups_are_seen_by_group_alone(task_of):
     logits = torch.tensor([0.3, 0.7]).log().expand(1, 200, 2)
     batch = Batch(logits, labels, logits, logits, None, [100, 100])
     assert mmd(task_of("forecast").clouds(batch)) < 0 < 0.01 < mmd(task_of("group").clouds(batch))
+    ((_, truth),) = task_of("group").clouds(batch)
+    assert (truth.points[0, :10, 2:4] > 0).sum(0).tolist() == [5, 5]
 
     arrays = (logits[0].double().numpy(),) * 3
     forecasts = Predictions(*arrays, labels[0].numpy(), np.repeat([0, 1], 100))
