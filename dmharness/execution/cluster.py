@@ -15,7 +15,7 @@ from dmharness.execution.process import Crash, Job, Unfit
 from dmharness.execution.work import Stack
 
 POLL_SECONDS = 1.0
-FIRST_WORKER_SECONDS = 5.0
+FIRST_WORKER_SECONDS = 8.0
 NEXT_WORKER_SECONDS = 120.0
 """How long a run that has lost every worker waits for another."""
 MOST_LOSSES = 3

@@ -5,6 +5,7 @@ import socket
 import sys
 from contextlib import closing
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
@@ -15,6 +16,7 @@ from dmharness.errors import UserError
 from dmharness.execution import cluster, connection
 from dmharness.execution.hardware import Card, Machine
 from dmharness.execution.placement import Placement
+from dmharness.execution.process import Unfit
 from dmharness.execution.store import Store
 
 from .loopback import Loopback, wait_until
@@ -70,9 +72,10 @@ def added(write, monkeypatch):
 
 def test_a_missing_extra_is_named(run, spec, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    monkeypatch.delitem(sys.modules, "dmharness.execution.cluster")
+    for name in ("cluster", "connection", "hosting"):
+        monkeypatch.delitem(sys.modules, f"dmharness.execution.{name}")
     with pytest.raises(UserError, match="extra `cluster`"):
-        run(spec, cluster="tcp://127.0.0.1:0")
+        run(spec, cluster="")
 
 
 @pytest.mark.parametrize("listening", [False, True])
@@ -161,7 +164,8 @@ def cluster_of(machines, monkeypatch, say):
     greetings = []
 
     def submit(address, key, *_):
-        greetings.append((SimpleNamespace(key=key), pickle.dumps(machines[int(address)])))
+        found = machines[int(address)]
+        greetings.append((Mock(), found if isinstance(found, Unfit) else pickle.dumps(found)))
         return greetings[-1][0]
 
     fake = SimpleNamespace(
@@ -169,7 +173,8 @@ def cluster_of(machines, monkeypatch, say):
         workers=lambda: dict.fromkeys(map(str, range(len(machines))), 2),
         new_key=str,
         submit=submit,
-        results=lambda patience: greetings,
+        results=lambda patience: [greetings.pop(0) for _ in list(greetings)],
+        cancel=lambda futures: None,
         close=lambda: None,
     )
     monkeypatch.setattr(cluster, "Connection", lambda address: fake)
@@ -190,3 +195,16 @@ def test_bfloat16_is_chosen_only_if_every_worker_has_it(monkeypatch):
         machines = [Machine("bfloat16", []), Machine(second, [])]
         with cluster_of(machines, monkeypatch, pytest.fail) as executor:
             assert (executor.size, executor.hardware.precision) == (4, second)
+
+
+def test_late_workers_are_checked_and_a_run_does_not_wait_for_ever(monkeypatch):
+    machines, said = [Machine("float32", [])], []
+    monkeypatch.setattr(cluster, "POLL_SECONDS", -1)
+    monkeypatch.setattr(cluster, "NEXT_WORKER_SECONDS", -1)
+    with cluster_of(machines, monkeypatch, said.append) as executor:
+        machines += [Unfit("torch is 1.0"), machines[0]]
+        executor.finished(True), executor.finished(True)
+        assert (executor.size, said) == (4, ["The worker 1 is left out: torch is 1.0."])
+        machines.clear()
+        with pytest.raises(UserError, match="no usable worker"):
+            executor.finished(True)
