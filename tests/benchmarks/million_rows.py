@@ -47,7 +47,7 @@ def ours(path):
 
 
 def pandas(path):
-    """What a careful user writes by hand. It has no digests, and checks little."""
+    """What a careful user writes by hand. It takes no digests, and checks little."""
     from sklearn.model_selection import train_test_split
 
     yield "start"

@@ -98,10 +98,10 @@ def _rows(
     part: Part, categories: "dict[str, pd.Index[Any]]", held_out: Mask | None = None
 ) -> list[Rows]:
     """All its rows, or its training and its test rows. Each column is freed once it is split."""
-    splits: list[Any] = [slice(None)]
+    labels = part.labels.values
+    splits = [np.arange(len(labels))]
     if held_out is not None:
         splits = [np.flatnonzero(~held_out), np.flatnonzero(held_out)]
-    labels = part.labels.values
     if isinstance(part.features, np.ndarray):
         return [Rows(part.features[rows], labels[rows]) for rows in splits]
     columns: list[dict[str, Any]] = [{} for _ in splits]

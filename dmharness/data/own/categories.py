@@ -1,6 +1,7 @@
 """Cells as categories, with the spellings of one value brought together."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -48,7 +49,8 @@ def read_categories(cells: Cells, known: Sequence[str] = ()) -> pd.Categorical:
     chosen = [exact.get(text, names.get(key)) for text, key in zip(spellings, keys, strict=True)]
     _note_respellings(cells, spellings, chosen)
     codes = np.array([-1 if name is None else position[name] for name in chosen], dtype=np.int32)
-    return pd.Categorical.from_codes(codes[distinct.codes], pd.Index(categories))
+    levels: pd.Index[Any] = pd.Index(categories)
+    return pd.Categorical.from_codes(codes[distinct.codes], levels)
 
 
 def _note_respellings(cells: Cells, spellings: list[str], chosen: list[str | None]) -> None:

@@ -78,15 +78,8 @@ def parse_dates(cells: Cells) -> Parsed:
 
 
 def spread_dates(cells: Cells, parsed: Parsed) -> Floats:
-    codes = cells.distinct.codes
-    if parsed.strays.any():
-        raise cells.stray_error(parsed.strays, "date")
-    if parsed.doubtful.any():
-        raise cells.error(
-            parsed.doubtful[codes],
-            "could start with the day or the month. Add `day_first: true` or `day_first: false`.",
-        )
-    return np.asarray(parsed.values[codes])
+    doubt = "could start with the day or the month. Add `day_first: true` or `day_first: false`."
+    return parsed.spread(cells, "date", doubt)
 
 
 def read_dates(cells: Cells) -> Floats:

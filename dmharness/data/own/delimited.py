@@ -1,53 +1,29 @@
-"""CSV and TSV. Arrow reads a regular file; the csv module, which is slower, reads any other."""
+"""CSV and TSV: their encoding, separator and header."""
 
 import csv
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
-from typing import TextIO
-
-import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
-from pyarrow import csv as arrow_csv
 
 from dmharness.data.own import layout
+from dmharness.data.own.delimited_rows import BLOCK_BYTES, TextFile, any_body, regular_body
 from dmharness.data.own.entry import Reading
-from dmharness.data.own.limits import MAX_ROWS, check_shape
-from dmharness.data.own.names import counted, quoted, tidy
+from dmharness.data.own.limits import check_shape
+from dmharness.data.own.names import quoted
 from dmharness.data.own.table import Table, named_table
 from dmharness.errors import DataError
 
 SEPARATORS = ",;\t|"
-BLOCK_BYTES = 1 << 22
 SNIFFED_CHARACTERS = 1500
-CELLS_PER_CHUNK = 200_000
-MOST_LINES_BESIDE_ROWS = 2000
-
-Body = tuple[list[pa.ChunkedArray], NDArray[np.int64]]
-
-
-@dataclass(frozen=True)
-class _File:
-    path: Path
-    encoding: str
-
-    @property
-    def origin(self) -> str:
-        return tidy(self.path.name)
-
-    def open(self, errors: str = "strict") -> TextIO:
-        return self.path.open(encoding=self.encoding, errors=errors, newline="")
 
 
 def read_delimited(path: Path, reading: Reading, expected: Collection[str]) -> Table:
     with path.open("rb") as stream:
         by_its_mark = json.detect_encoding(stream.read(4))
-    file = _File(path, by_its_mark if reading.encoding in (None, "utf-8") else reading.encoding)
+    file = TextFile(path, by_its_mark if reading.encoding in (None, "utf-8") else reading.encoding)
     try:
         return _read(file, reading, expected)
     except UnicodeError:
@@ -56,7 +32,7 @@ def read_delimited(path: Path, reading: Reading, expected: Collection[str]) -> T
         raise DataError(f"{file.origin} cannot be read as a table: {error}.") from None
 
 
-def _undecodable(file: _File) -> DataError:
+def _undecodable(file: TextFile) -> DataError:
     place = file.origin
     with suppress(UnicodeError), file.open(errors="replace") as text:
         for number, line in enumerate(text, start=1):
@@ -69,7 +45,7 @@ def _undecodable(file: _File) -> DataError:
     )
 
 
-def _read(file: _File, reading: Reading, expected: Collection[str]) -> Table:
+def _read(file: TextFile, reading: Reading, expected: Collection[str]) -> Table:
     with file.open() as text:
         lines = iter(lambda: text.readline(BLOCK_BYTES), "")
         head = list(islice(lines, (reading.header or 0) + layout.HEAD_ROWS))
@@ -80,16 +56,17 @@ def _read(file: _File, reading: Reading, expected: Collection[str]) -> Table:
         head[0] = "\n"
     stated = reading.separator or (hint and hint[1])
     # The sniffer can take decimal commas for separators, so the column names have the last word.
+    likely = [each for each in _likeliest_first(head) if any(each in line for line in head)]
     separator, header, skipped, _ = max(
-        (_header(head, each, reading, expected) for each in stated or _likeliest_first(head)),
+        (_header(head, each, reading, expected) for each in stated or likely or ","),
         key=lambda found: found[3],
     )
     check_shape(file.origin, 0, len(header))
 
     notes: list[str] = []
     spaced_quotes = any(f'{separator} "' in line for line in head)
-    body = None if spaced_quotes else _regular_body(file, separator, len(header), skipped)
-    body = body or _any_body(file, separator, len(header), skipped, notes)
+    body = None if spaced_quotes else regular_body(file, separator, len(header), skipped)
+    body = body or any_body(file, separator, len(header), skipped, notes)
     table = named_table(file.origin, header, *body, reading)
     del body
     table.place_word, table.habits.separator, table.notes = "line", separator, notes
@@ -127,93 +104,3 @@ def _header(
     index, found = layout.find_header(rows[:1] if reading.header else rows, expected)
     names = layout.header_names(rows[index])
     return separator, names, ends[index], (found, len(names))
-
-
-def _regular_body(file: _File, separator: str, width: int, skipped: int) -> Body | None:
-    """None unless each line is one full row. That also rules out a quote that swallows rows."""
-    places = _filled_lines(file)
-    places = places[places > skipped]
-    check_shape(file.origin, len(places), width)
-    names = [str(number) for number in range(width)]
-    encoding = "utf8" if file.encoding.startswith("utf-8") else file.encoding
-    try:
-        with pa.OSFile(bytes(file.path)) as stream:
-            table = arrow_csv.read_csv(
-                stream,
-                arrow_csv.ReadOptions(
-                    column_names=names, skip_rows=skipped, encoding=encoding, block_size=BLOCK_BYTES
-                ),
-                arrow_csv.ParseOptions(delimiter=separator),
-                arrow_csv.ConvertOptions(
-                    column_types=dict.fromkeys(names, pa.string()),
-                    null_values=[""],
-                    strings_can_be_null=True,
-                ),
-            )
-    except pa.ArrowInvalid:
-        return None
-    return (table.columns, places) if len(table) == len(places) else None
-
-
-def _filled_lines(file: _File) -> NDArray[np.int64]:
-    """The numbers of the lines that hold more than a line end."""
-    ends, size, lines = [], 0, 0
-    with file.path.open("rb") as stream:
-        for block in iter(lambda: stream.read(BLOCK_BYTES), b""):
-            ends.append(size + np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")))
-            size, lines = size + len(block), lines + len(ends[-1])
-            if lines > MAX_ROWS + MOST_LINES_BESIDE_ROWS:
-                raise DataError(f"{file.origin} has more rows than the limit, {MAX_ROWS:,}.")
-    lengths = np.diff(np.concatenate([[-1], *ends, [size]]))
-    return np.flatnonzero(lengths > len("\r\n")) + 1
-
-
-def _any_body(file: _File, separator: str, width: int, skipped: int, notes: list[str]) -> Body:
-    chunks: list[list[pa.Array]] = [[] for _ in range(width)]
-    places: list[int] = []
-    short: list[int] = []
-
-    def full_rows() -> Iterator[list[str]]:
-        for line, row in _records(file, separator, skipped):
-            if not row or (width > 1 == len(row) and not row[0].strip()):
-                continue
-            if any(cell.strip() for cell in row[width:]):
-                raise DataError(
-                    f"{file.origin}, line {line} has {len(row)} cells, and the header {width}. "
-                    f"Put quotes round a value that holds {separator!r}, or state `separator` or "
-                    "`header`."
-                )
-            if 1 < len(row) < width and any(row):
-                short.append(line)
-            places.append(line)
-            yield row[:width] + [""] * (width - len(row))
-
-    # One flat list, since thousands of live rows would keep the garbage collector busy.
-    rows, at_once = full_rows(), CELLS_PER_CHUNK // (width + 1) + 1
-    while cells := list(chain.from_iterable(islice(rows, at_once))):
-        check_shape(file.origin, len(places), width)
-        for index, column in enumerate(chunks):
-            column.append(pa.array(cells[index::width], pa.string()))
-    if short:
-        notes.append(
-            f"the last cells of {counted(len(short), 'short row')} count as missing, "
-            f"first on line {short[0]}"
-        )
-    return [pa.chunked_array(each, pa.string()) for each in chunks], np.array(places, np.int64)
-
-
-def _records(file: _File, separator: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
-    """Each row, with the line on which it starts."""
-    with file.open() as text:
-        lines = islice(text, skipped, None)
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-        line = skipped + 1
-        try:
-            for row in reader:
-                yield line, row
-                line = skipped + reader.line_num + 1
-        except csv.Error:
-            raise DataError(
-                f"{file.origin}, line {line}: a quote is not closed where its cell ends, or a cell "
-                f'has over {csv.field_size_limit():,} characters. Inside quotes, write " twice.'
-            ) from None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from statistics import median
 
 import numpy as np
 import pyarrow.compute as pc
@@ -29,21 +30,20 @@ def find_header(rows: Sequence[Sequence[object]], expected: Collection[str]) -> 
     It is the first row with the most of them, among rows about as full as those below.
     """
     keys = set(map(name_key, expected))
-    named = [[name for name in header_names(row) if name] for row in rows]
-    sizes = [len(names) for names in named if names]
-    if not sizes:
+    sizes = [sum(bool(str(cell).strip()) for cell in row) for row in rows]
+    if not any(sizes):
         return 0, 0
-    usual = float(np.median(sizes))
-    scores = [
-        (len(keys & set(map(name_key, names))) * (2 * len(names) >= usual), len(names) >= usual)
-        for names in named
-    ]
-    most = max(found for found, _ in scores)
-    if not most:
-        return scores.index(max(scores)), 0
-    # A title of one cell may be the label's name, and a data row may hold that name too.
-    candidates = [index for index, (found, _) in enumerate(scores) if found == most]
-    return next((index for index in candidates if len(named[index]) > 1), candidates[0]), most
+    usual = median(filter(None, sizes))
+    best, most = next(index for index, size in enumerate(sizes) if size >= usual), 0
+    for index, (row, size) in enumerate(zip(rows, sizes, strict=True)):
+        # A title may be the label's name, so a row of one cell heads only a single column.
+        if 2 * size >= usual and (size > 1 or usual < 2):
+            found = len(keys & set(map(name_key, header_names(row))))
+            if found > most:
+                best, most = index, found
+            if most == len(keys):
+                break
+    return best, most
 
 
 def trim(table: Table, header: Sequence[str]) -> None:

@@ -37,6 +37,15 @@ class Parsed:
     doubtful: Mask
     """It reads in two ways, and nothing says which is meant."""
 
+    def spread(self, cells: Cells, kind: str, doubt: str) -> Floats:
+        """A value for each row, unless a cell is a stray or in doubt."""
+        codes = cells.distinct.codes
+        if self.strays.any():
+            raise cells.stray_error(self.strays, kind)
+        if self.doubtful.any():
+            raise cells.error(self.doubtful[codes], doubt)
+        return np.asarray(self.values[codes])
+
 
 def decimal_shown(text: pa.Array) -> str | None:
     """The decimal mark that these cells prove: 1,5 and 1,234.5 prove one, and 1,234 does not."""
@@ -91,7 +100,8 @@ def _cast(text: pa.ChunkedArray) -> Floats | None:
 
 
 def _floats(values: pa.Array) -> Floats:
-    return np.asarray(values.cast(pa.float64(), safe=False))
+    """Adding 0 turns -0, which would change the fingerprint, into 0."""
+    return np.asarray(values.cast(pa.float64(), safe=False), dtype=np.float64) + 0.0
 
 
 def parse_numbers(cells: Cells) -> Parsed:
@@ -124,7 +134,8 @@ def parse_numbers(cells: Cells) -> Parsed:
     negative = matching(signs, ".*[-)].*")
 
     values = np.full(len(text), np.nan)
-    values[rows[valid]] = _floats(bare.filter(valid)) * np.where(negative[valid], -1, 1)
+    sizes = _floats(bare.filter(valid))
+    values[rows[valid]] = np.where(negative[valid], 0 - sizes, sizes)
     values[present & matching(text, _INFINITY)] = np.inf
     return Parsed(values, present & np.isnan(values), doubtful)
 
@@ -150,10 +161,9 @@ def _in_the_usual_unit(parts: pa.StructArray, counts: Floats) -> Mask:
 
 def checked_numbers(cells: Cells, values: Floats) -> Floats:
     """Refuses infinity, and applies markers such as `missing: [-999]`."""
-    values = values + 0.0  # a copy, and without -0, which would change the fingerprint
     for marker in cells.table.reading.missing or ():
         with suppress(ValueError):
-            values[values == float(marker)] = np.nan
+            values = np.where(values == float(marker), np.nan, values)
     if np.isinf(values).any():
         advice = "Correct it, or add `missing: [inf, -inf]`."
         raise cells.error(np.isinf(values), f"is infinite. {advice}")
@@ -161,17 +171,11 @@ def checked_numbers(cells: Cells, values: Floats) -> Floats:
 
 
 def spread_numbers(cells: Cells, parsed: Parsed) -> Floats:
-    """A number for each row, unless a cell is in doubt or is no number."""
-    codes = cells.distinct.codes
-    if parsed.strays.any():
-        raise cells.stray_error(parsed.strays, "number")
-    if parsed.doubtful.any():
-        raise cells.error(
-            parsed.doubtful[codes],
-            "could have a decimal mark or a thousands mark. "
-            'Say which mark is the decimal one: `decimal: "."` or `decimal: ","`.',
-        )
-    return checked_numbers(cells, parsed.values[codes])
+    doubt = (
+        "could have a decimal mark or a thousands mark. "
+        'Say which mark is the decimal one: `decimal: "."` or `decimal: ","`.'
+    )
+    return checked_numbers(cells, parsed.spread(cells, "number", doubt))
 
 
 def read_numbers(cells: Cells) -> Floats:
