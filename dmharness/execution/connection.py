@@ -71,7 +71,7 @@ class Connection:
     ) -> Pending:
         with self._talking():
             future: Pending = self._client.submit(task, *values, key=key, workers=[worker])
-            future.add_done_callback(self._ended.put)
+            future.add_done_callback(self._ended.put)  # type: ignore[no-untyped-call]
         return future
 
     def results(self, patience: float) -> list[tuple[Pending, object]]:

@@ -1,3 +1,4 @@
+import sys
 import textwrap
 
 import pytest
@@ -55,6 +56,15 @@ def write(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture
+def with_neighbour(write, monkeypatch):
+    """Writes a file for `add`, beside a module that it can import."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "neighbour", raising=False)
+    write("code/neighbour.py", "POWER = 2")
+    return lambda source: write("code/mine.py", source)
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses signals and pro
 ADDED = """
     import os, signal
     import dmharness
-    from beside import POWER
+    from neighbour import POWER
 
     def kill_dask_worker():
         if os.environ.get("IN_TEST_CLUSTER"):
@@ -63,11 +63,8 @@ def dask(clusters, tmp_path_factory):
 
 
 @pytest.fixture
-def added(write, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.delitem(sys.modules, "beside", raising=False)
-    write("code/beside.py", "POWER = 2")
-    return write("code/mine.py", ADDED)
+def added(with_neighbour):
+    return with_neighbour(ADDED)
 
 
 def test_a_missing_extra_is_named(run, spec, monkeypatch):
@@ -131,12 +128,12 @@ def test_results_equal_a_local_runs_though_workers_are_killed(
 
 def test_a_worker_with_other_code_is_reported_before_any_training(run, spec, dask, added, tmp_path):
     dask.staff(2)
-    (dask.folder / "beside.py").write_text("POWER = 3")
+    (dask.folder / "neighbour.py").write_text("POWER = 3")
     try:
-        with pytest.raises(UserError, match=r"(?s)cannot be used.*tcp://.*beside.py differs"):
+        with pytest.raises(UserError, match=r"(?s)cannot be used.*tcp://.*neighbour.py differs"):
             run(spec, add=[added], cluster=dask.address)
     finally:
-        (dask.folder / "beside.py").unlink()
+        (dask.folder / "neighbour.py").unlink()
     assert not (tmp_path / "out").exists()
 
 

@@ -1,7 +1,6 @@
 import ctypes
 import os
 import signal
-import sys
 import threading
 
 import pandas as pd
@@ -34,11 +33,8 @@ ADDED = """
 
 
 @pytest.fixture
-def added(write, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.delitem(sys.modules, "neighbour", raising=False)
-    write("neighbour.py", "POWER = 2")
-    return write("mine.py", ADDED)
+def added(with_neighbour):
+    return with_neighbour(ADDED)
 
 
 def reasons(results):
@@ -116,7 +112,7 @@ def test_a_worker_never_runs_code_that_was_edited_during_the_run(
     checked_problem = preflight.checked_problem
 
     def edit_then_check(*arguments):
-        write("neighbour.py", "POWER = 4")
+        write("code/neighbour.py", "POWER = 4")
         return checked_problem(*arguments)
 
     monkeypatch.setattr(preflight, "checked_problem", edit_then_check)
