@@ -164,8 +164,10 @@ def _categorical(column: "pd.Series[Any]", sample: Positions, most: int) -> _Inp
     )
     width = min(int(np.count_nonzero(whole)), most)
     seen = np.flatnonzero(fitted)
-    commonest = sorted(zip(-fitted[seen], names[seen].tolist(), strict=True))[:width]
-    kept = tuple(sorted({name for _, name in commonest}))
+    # Ordered whatever the letter case, so that a file saved in capitals gives the same inputs.
+    counted = zip(fitted[seen], names[seen].tolist(), strict=True)
+    commonest = sorted((-count, name.casefold(), name) for count, name in counted)[:width]
+    kept = tuple(name for _, name in sorted({each[1:] for each in commonest}))
     indicators = _padded([(code - 1, code) for code in range(len(kept))], width, (np.inf, np.inf))
     return _Inputs(fill=-1, indicators=indicators, categories=kept)
 

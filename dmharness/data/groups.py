@@ -13,6 +13,7 @@ from pydantic import Field, field_validator
 
 from dmharness.contracts.data import Domain
 from dmharness.contracts.options import Options
+from dmharness.data.own.names import name_key
 from dmharness.errors import DataError, suggest
 
 Integers = NDArray[np.int64]
@@ -162,16 +163,12 @@ def _find(name: str, choices: Iterable[str], kind: str) -> str:
     valid: Sequence[str] = list(choices)
     if name in valid:
         return name
-    matches = [choice for choice in valid if _folded(choice) == _folded(name)]
+    matches = [choice for choice in valid if name_key(choice) == name_key(name)]
     if not matches:
         raise DataError(f"there is no {kind} '{name}'. {suggest(name, valid)}")
     if len(matches) > 1:
         raise DataError(f"'{name}' could be the {kind} '{matches[0]}' or '{matches[1]}'")
     return matches[0]
-
-
-def _folded(name: str) -> str:
-    return " ".join(name.split()).casefold()
 
 
 def _name(value: object) -> str:

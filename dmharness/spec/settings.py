@@ -10,14 +10,18 @@ from dmharness.training.precision import Precision
 
 FEWEST_STEPS_BY_EPOCHS = 100
 
+# Far above real use, so that a slip is refused before it asks for terabytes or centuries.
+Width = Annotated[int, Field(gt=0, le=65_536)]
+Steps = Annotated[int, Field(gt=0, le=100_000_000)]
+
 
 class ModelOptions(Options):
     encoder: str | None = None
     """The name of your own torch network, which takes the place of `hidden` and `channels`."""
-    hidden: tuple[PositiveInt, ...] = (128,)
+    hidden: tuple[Width, ...] = (128,)
     """Widths of the encoder's hidden layers."""
-    latent: PositiveInt = 32
-    channels: tuple[PositiveInt, ...] = (16, 32)
+    latent: Width = 32
+    channels: tuple[Width, ...] = (16, 32)
     """For images, the convolutions before the hidden layers. Each halves height and width."""
     layer_norm: bool = False
     """Normalise each row's last hidden layer."""
@@ -27,7 +31,7 @@ class ModelOptions(Options):
 
 
 class TrainOptions(Options):
-    steps: PositiveInt = 1500
+    steps: Steps = 1500
     max_epochs: Annotated[float, Field(gt=0)] | None = None
     """Cuts `steps` short on few rows, which a model would learn by heart, but not below 100. A
     task's default for it lapses once the spec or the dataset states `steps`."""
