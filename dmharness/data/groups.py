@@ -47,12 +47,12 @@ class GroupOptions(Options):
 
     def refuse_other_columns(self, columns: Columns, key: str) -> None:
         """Raises ValueError unless each column in these options is one of those under `key`."""
-        used = set(map(_folded, as_list(columns)))
+        used = set(map(name_key, as_list(columns)))
         for option, named in (("cuts", self.cuts), ("pool_except", self.pool_except)):
             for column in named:
-                if _folded(column) not in used:
+                if name_key(column) not in used:
                     raise ValueError(f"`{option}` names '{column}', which is not in `{key}`")
-            if len(set(map(_folded, named))) < len(named):
+            if len(set(map(name_key, named))) < len(named):
                 raise ValueError(f"`{option}` names a column twice")
 
 
@@ -131,7 +131,7 @@ def _levels(values: "pd.Series[Any]", options: GroupOptions) -> tuple[Integers, 
     """Each row's index into the names of the column's levels."""
     column, numeric = str(values.name), values.dtype.kind in "iuf"
     cuts, kept = (
-        next((given for name, given in option.items() if _folded(name) == _folded(column)), ())
+        next((given for name, given in option.items() if name_key(name) == name_key(column)), ())
         for option in (options.cuts, options.pool_except)
     )
     if cuts and not numeric:
