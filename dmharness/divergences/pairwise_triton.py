@@ -89,10 +89,22 @@ def _position(
 
 @_kernel  # type: ignore[untyped-decorator]
 def _softmin(
-    costs: tl.tensor, shares: tl.tensor, table: tl.tensor, log_weights: tl.tensor, potentials: tl.tensor, temperatures: tl.tensor,
-    laxities: tl.tensor, moves: tl.tensor, first: tl.tensor, count: tl.tensor, split: tl.tensor, size: tl.tensor,
-    gradient: tl.constexpr, floor: tl.tensor, by_distance: tl.constexpr,
-) -> None:  # fmt: skip
+    costs: tl.tensor,
+    shares: tl.tensor,
+    table: tl.tensor,
+    log_weights: tl.tensor,
+    potentials: tl.tensor,
+    temperatures: tl.tensor,
+    laxities: tl.tensor,
+    moves: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    split: tl.tensor,
+    size: tl.tensor,
+    gradient: tl.constexpr,
+    floor: tl.tensor,
+    by_distance: tl.constexpr,
+) -> None:
     replica, source, i, starts, low, high = _position(first, count, split, size)
     side = (i >= split).to(tl.int32)
     entries = (replica * 2 + source) * size + i
@@ -142,9 +154,20 @@ def _logits(
 
 @_kernel  # type: ignore[untyped-decorator]
 def _gaussian_sums(
-    costs: tl.tensor, shares: tl.tensor, table: tl.tensor, weights: tl.tensor, rates: tl.tensor, ids: tl.tensor, factors: tl.tensor,
-    first: tl.tensor, count: tl.tensor, split: tl.tensor, size: tl.tensor, gradient: tl.constexpr, kernels: tl.constexpr,
-) -> None:  # fmt: skip
+    costs: tl.tensor,
+    shares: tl.tensor,
+    table: tl.tensor,
+    weights: tl.tensor,
+    rates: tl.tensor,
+    ids: tl.tensor,
+    factors: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    split: tl.tensor,
+    size: tl.tensor,
+    gradient: tl.constexpr,
+    kernels: tl.constexpr,
+) -> None:
     replica, source, i, starts, low, high = _position(first, count, split, size)
     own_ids = tl.load(ids + i)[:, None]
     total = tl.full([ROWS], 0, tl.float32)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dmharness.errors import PluginError
+from dmharness.execution.disk import write_atomically
 from dmharness.reporting import document as doc
 from dmharness.reporting import latex, markdown
 
@@ -129,5 +130,5 @@ def save(folder: Path, files: Sequence[File]) -> list[str]:
             backups = (path.with_name(f"{path.name}.~{number}~") for number in count(1))
             backup = path.rename(next(each for each in backups if not each.exists()))
             moved.append(f"{path} was not a generated file, and is kept as {backup.name}.")
-        path.write_bytes(content)
+        write_atomically(path, content)
     return moved

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dmharness.errors import UserError
+from dmharness.execution.disk import write_atomically
 from dmharness.reporting import excerpts, files, front_page, results, sections
 from dmharness.reporting.answer import answer
 from dmharness.reporting.contract import TaskReport
@@ -21,7 +22,7 @@ def write(folder: Path) -> list[str]:
         for path in plan.left_over:
             path.unlink()
         for readme, content in plan.readmes.items():
-            readme.write_bytes(content)
+            write_atomically(readme.resolve(), content)
     return [*(plain(answer(standings)) for standings in plan.board), *moved, *plan.warnings]
 
 

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from dmharness import records
 from dmharness.errors import UserError
+from dmharness.execution.disk import refuse_newer_format
 from dmharness.records import Manifest, Role, Status
 
 TEXT_COLUMNS = (*records.CELL_COLUMNS, "role", "status", "reason")
@@ -41,12 +42,7 @@ def _read_text(path: Path) -> str:
 def read_manifest(path: Path) -> Manifest:
     try:
         stored = json.loads(_read_text(path))
-        version = stored.get("format") if isinstance(stored, dict) else None
-        if isinstance(version, int) and version > records.FORMAT_VERSION:
-            raise UserError(
-                f"{path} has format {version}, newer than the {records.FORMAT_VERSION} "
-                "that this dmharness reads. Upgrade dmharness."
-            )
+        refuse_newer_format(stored, records.FORMAT_VERSION, path)
         return Manifest.model_validate(stored)
     except json.JSONDecodeError as error:
         raise damaged(path, error) from None

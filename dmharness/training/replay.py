@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-Result = TypeVar("Result", Tensor, None)
+Result = TypeVar("Result", bound=Tensor | None)
 
 EAGER_CALLS = 2
 """Libraries pick algorithms and allocate workspaces on first use, which cannot be recorded."""
@@ -54,4 +54,4 @@ class Replayed(Generic[Result]):
         for recorded, argument in zip(self._arguments, arguments, strict=True):
             recorded.copy_(argument)
         self._graph.replay()
-        return None if self._result is None else self._result.clone()
+        return self._result if self._result is None else cast(Result, self._result.clone())

@@ -171,7 +171,7 @@ def test_an_unclosed_excerpt_does_not_swallow_the_readme(folder, tmp_path):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("manifest.json", '"format":1', '"format":99,"more":1', "format 99.*Upgrade"),
+        ("manifest.json", '"format":1', '"format":99,"more":1', "format, 99.*Upgrade"),
         ("manifest.json", '"seeds":3', '"seeds":"many"', "manifest.json is damaged: seeds"),
         ("manifest.json", "{", "", "manifest.json is damaged"),
         ("results.csv", "0.82", "high", "column 'accuracy'.*'high'"),
