@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 from dmharness import records
 from dmharness.execution.collation import CellReport, cell_record
@@ -24,9 +25,9 @@ class Earlier:
         self.results = read_lines(folder / records.RESULTS_FILE)
         self._results = _by_table(self.results)
         self._trials = _by_table(read_lines(folder / records.TRIALS_FILE))
-        keys = origins.get("cells") if isinstance(origins, dict) else None
-        self.keys: dict[str, str] = keys if isinstance(keys, dict) else {}
+        self.keys: dict[str, str] = _section(origins, "cells")
         """The store's key of each cell when its rows were made."""
+        self.readings = _section(origins, "readings")
 
     def report(self, cell: Cell, now: TableRecord, seeds: int, trials: int) -> CellReport | None:
         """The cell's rows, if they were made with the settings that it has now.
@@ -48,6 +49,11 @@ class Earlier:
             for lines in (self._results, self._trials)
         )
         return CellReport(kept, [line for line in runs if float(line["seed"]) < seeds], tried)
+
+
+def _section(origins: object, name: str) -> dict[str, Any]:
+    section = origins.get(name) if isinstance(origins, dict) else None
+    return section if isinstance(section, dict) else {}
 
 
 def _by_table(lines: list[Line]) -> dict[str, list[Line]]:

@@ -1,12 +1,13 @@
 """Digests of the code that a result depends on, so that a stored one is never stale."""
 
+import dis
 import hashlib
 import io
 import sys
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -50,7 +51,7 @@ class Code:
             description, modules = _describe(plugin)
             sources = self._sources()
             sources.follow_plugin(plugin.__module__)
-            for name in modules:
+            for name in modules | _modules_beside(plugin):
                 sources.follow(name)
             self._digests[plugin] = _digest(description, sources)
             self._all.modules |= sources.modules
@@ -97,6 +98,25 @@ def _describe(plugin: Callable[..., object]) -> tuple[bytes, set[str]]:
     return described.getvalue(), describer.modules
 
 
+def _modules_beside(plugin: Callable[..., object]) -> set[str]:
+    """Those that its module holds, which it may have imported by a computed name."""
+    home = sys.modules.get(plugin.__module__) if _has_source(plugin) else None
+    held = getattr(home, "__dict__", {}).values()
+    names = {value.__name__ for value in held if isinstance(value, ModuleType)}
+    # A package holds only those of its submodules that happen to have been imported so far.
+    return {name for name in names if not name.startswith(f"{plugin.__module__}.")}
+
+
+def _imports_in(code: CodeType) -> Iterator[str]:
+    """A notebook's function has no source in which they could be found."""
+    module = ""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IMPORT_NAME" and (module := instruction.argval):
+            yield module
+        elif instruction.opname == "IMPORT_FROM" and module:
+            yield f"{module}.{instruction.argval}"
+
+
 def _has_source(definition: Callable[..., object]) -> bool:
     """False for a closure or a notebook's definition, which depend on values of the moment."""
     return "<locals>" not in definition.__qualname__ and definition.__module__ != "__main__"
@@ -112,6 +132,10 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor):  # its pickle holds a memory address
             return tuple, ([value.detach().cpu().numpy()],)
+        if isinstance(value, CodeType):
+            self.modules.update(_imports_in(value))
+            # Jupyter names a cell's file after the kernel's process.
+            return self.dispatch_table[CodeType](value.replace(co_filename="", co_firstlineno=1))
         if isinstance(value, ModuleType):
             self.modules.add(value.__name__)
         elif isinstance(value, type):

@@ -30,6 +30,8 @@ class Publication:
     cells: Sequence[Cell]
     tables: dict[str, TableRecord]
     datasets: dict[str, DatasetRecord]
+    readings: dict[str, object]
+    """By dataset, `Data.reading`. It changes no number, but stored models hold it."""
     code: Code
     hardware: Hardware
     say: Callable[[str], None]
@@ -62,12 +64,13 @@ class Publication:
         reports = [self.reports[cell.name] for cell in self.cells]
         runs = [line for report in reports for line in report.results]
         trials = [line for report in reports for line in report.trials]
-        origins = {"format": records.FORMAT_VERSION, "cells": dict(sorted(self.keys.items()))}
+        readings = {name: reading for name, reading in self.readings.items() if reading}
+        origins = {"format": records.FORMAT_VERSION, "cells": self.keys, "readings": readings}
         manifest = self._manifest(registry).model_dump_json(indent=1)
         files = {
             records.RESULTS_FILE: sheets.to_csv(runs, records.RESULT_COLUMNS),
             records.TRIALS_FILE: sheets.to_csv(trials, records.TRIAL_COLUMNS),
-            output.ORIGINS_FILE: f"{json.dumps(origins, indent=1)}\n".encode(),
+            output.ORIGINS_FILE: f"{json.dumps(origins, indent=1, sort_keys=True)}\n".encode(),
             records.MANIFEST_FILE: f"{manifest}\n".encode(),
         }
         if loss := self._loss(runs):
@@ -81,8 +84,11 @@ class Publication:
         return store.model(self.keys[cell], seed, self.reports[cell].records[0].hyperparameters)
 
     def _key(self, cell: Cell) -> str:
-        fingerprint = self.datasets[cell.table.dataset.name].fingerprint
-        return cell_key(cell, self.code.digests(cell), fingerprint, self.hardware.name)
+        name = cell.table.dataset.name
+        data = self.datasets[name].fingerprint
+        if reading := self.readings[name]:
+            data += json.dumps(reading, sort_keys=True)
+        return cell_key(cell, self.code.digests(cell), data, self.hardware.name)
 
     def _kept(self, cell: Cell) -> CellReport | None:
         earlier, table = self._earlier, self.tables[cell.table.name]
@@ -94,6 +100,7 @@ class Publication:
             or self.datasets.setdefault(table.dataset, then).fingerprint != then.fingerprint
         ):
             return None
+        self.readings.setdefault(table.dataset, earlier.readings.get(table.dataset))
         if not table.test_rows:
             self.tables[table.name] = earlier.tables[table.name]
         self.keys[cell.name] = earlier.keys.get(cell.name, "")

@@ -72,8 +72,9 @@ class Run:
             cells = _settled(self.cells, hardware)
             tables, campaigns = self._prepare(cells, data, hardware)
             datasets = {name: dataset.record for name, dataset in loaded.items()}
+            readings: dict[str, object] = {name: dict(each.reading) for name, each in data.items()}
             results = Publication(
-                folder, self.spec, cells, tables, datasets, code, hardware, self.say
+                folder, self.spec, cells, tables, datasets, readings, code, hardware, self.say
             )
             with output.claim(folder) as runs:
                 results.begin([campaign.cell for campaign in campaigns])

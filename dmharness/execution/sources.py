@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from dmharness.entry_points import CORE_PACKAGE
-from dmharness.errors import PluginError
+from dmharness.execution.edits import text_in_use
 
 _NOT_NUMERICAL = tuple(
     f"{CORE_PACKAGE}.{name}."
@@ -23,9 +23,6 @@ _NOT_NUMERICAL = tuple(
         *("data.download", "data.files", "data.own", "spec.loading", "spec.resolve"),
     )
 )
-
-_first_seen: dict[str, tuple[object, bytes]] = {}
-"""By module: its spec, which a reload replaces, and its source at the time."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +74,11 @@ class Sources:
 
     def follow_plugin(self, name: str) -> None:
         """A module and every other one of its package, which it may import by a computed name."""
-        self._own_packages.add(name.partition(".")[0])
+        package = name.partition(".")[0]
+        self._own_packages.add(package)
+        if package != CORE_PACKAGE and (home := locate(package)) and home.is_installed:
+            # Its compiled modules and its data files show in nothing else.
+            self.libraries |= _versions(package)
         self.follow(name)
         root = None
         while name and name != CORE_PACKAGE:
@@ -112,25 +113,12 @@ class Sources:
 
     def _read(self, name: str, path: Path) -> bytes:
         if name not in self.modules:
-            self.modules[name] = Source(path, self.added.get(path) or _text_in_use(name, path))
+            self.modules[name] = Source(path, self.added.get(path) or text_in_use(name, path))
         return self.modules[name].text
 
 
 def _is_core(name: str) -> bool:
     return name.startswith(f"{CORE_PACKAGE}.") and not name.startswith(f"{CORE_PACKAGE}.plugins.")
-
-
-def _text_in_use(name: str, path: Path) -> bytes:
-    text, spec = path.read_bytes(), getattr(sys.modules.get(name), "__spec__", None)
-    if spec is not None:
-        if _first_seen.get(name, (None,))[0] is not spec:
-            _first_seen[name] = spec, text
-        if _first_seen[name][1] != text:
-            raise PluginError(
-                f"{path} has changed since it was imported, so the old code would run. "
-                f"Reload the module {name}, or restart Python."
-            )
-    return text
 
 
 _distributions = cache(metadata.packages_distributions)

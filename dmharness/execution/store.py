@@ -22,11 +22,11 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def cell_key(cell: Cell, code: Sequence[str], fingerprint: str, device: str) -> str:
+def cell_key(cell: Cell, code: Sequence[str], data: str, device: str) -> str:
     """Names are left out: cells with one key differ in nothing that could change a number."""
     settings = [each.model_dump(mode="json") for each in (cell.table.model, *cell.settings({}))]
     search = {name: asdict(search) for name, search in cell.search_space.items()}
-    return _digest([code, fingerprint, device, settings, search])
+    return _digest([code, data, device, settings, search])
 
 
 def _run_key(seed: int, tuned: Hyperparameters, oracle_data: str, keep_model: bool) -> str:

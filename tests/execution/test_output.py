@@ -10,6 +10,7 @@ import pytest
 
 import dmharness
 from dmharness.cli import running
+from dmharness.deployment.stored import Stored
 from dmharness.errors import UserError
 from dmharness.execution import output, sheets, workers
 from dmharness.execution.publication import OTHER_CODE
@@ -161,6 +162,25 @@ def test_a_metric_is_written_alike_whether_fresh_or_stored(run, spec, monkeypatc
     fresh = published(tmp_path / "out")
     run(spec)
     assert published(tmp_path / "out") == fresh
+
+
+def test_a_model_says_how_its_data_is_now_read(run, spec, monkeypatch, tmp_path):
+    numbers, separators = np.random.default_rng(0).normal(size=(300, 2)).round(3), []
+    frame = pd.DataFrame({"x": numbers[:, 0], "y": numbers.sum(1) > 0})
+
+    def write_models(folder, fetch):
+        model = Stored.unpack(fetch("calibration-own/erm", 0))
+        separators.append(model.description["reading"]["separator"])
+        return []
+
+    monkeypatch.setattr("dmharness.deployment.export.write_models", write_models)
+    for separator, only in (("~", "calibration"), ("^", "calibration"), ("^", "fairness")):
+        frame.to_csv(tmp_path / "own.csv", sep=separator, index=False)
+        own = {"file": tmp_path / "own.csv", "label": "y", "separator": separator}
+        tasks = [{"task": "calibration", "dataset": own}, *spec["tasks"]]
+        results = run(spec | {"trials": 0, "methods": ["mmd"], "tasks": tasks}, only=only)
+    assert separators == ["~", "^", "^"]
+    assert set(results["reason"]) == {""}
 
 
 def test_each_selected_run_has_its_own_model_even_when_its_cell_is_kept(run, spec, monkeypatch):

@@ -1,9 +1,11 @@
 import importlib
 import pickle
 import sys
+from types import ModuleType
 
 import pytest
 
+import dmharness
 from dmharness.errors import PluginError
 from dmharness.execution import sources
 from dmharness.execution.provenance import Code
@@ -43,6 +45,44 @@ def test_every_module_of_a_plugin_and_the_libraries_that_it_uses_count(write, mo
     first = digest(2, "1.0")
     assert digest(2, "1.0") == first
     assert len({first, digest(3, "1.0"), digest(2, "1.1")}) == 3
+
+
+@pytest.mark.usefixtures("importable")
+def test_an_installed_plugins_own_version_counts(write, monkeypatch):
+    write("site-packages/own_built/__init__.py", "class Mine: ...")
+    digests, plugin = set(), importlib.import_module("own_built").Mine
+    for version in ("1.0", "1.1"):
+        versions = {"own_built": {"own-built": version}}
+        monkeypatch.setattr(sources, "_versions", lambda name, known=versions: known.get(name, {}))
+        digests.add(Code([]).digest(plugin))
+    assert len(digests) == 2
+
+
+@pytest.mark.usefixtures("importable")
+def test_a_module_imported_by_a_computed_name_counts(write):
+    write("own_file.py", "held = __import__('own_' + 'constants')\nclass Mine: ...")
+    digests = set()
+    for power in (2, 3):
+        write("own_constants.py", f"POWER = {power}")
+        digests.add(Code([]).digest(importlib.import_module("own_file").Mine))
+        del sys.modules["own_file"], sys.modules["own_constants"]
+    assert len(digests) == 2
+
+
+@pytest.mark.usefixtures("importable")
+@pytest.mark.parametrize("statement", ["import own_folder.part", "from own_folder import part"])
+def test_a_notebooks_function_depends_on_its_imports_and_not_on_its_kernel(
+    write, monkeypatch, statement
+):
+    monkeypatch.setitem(sys.modules, "__main__", ModuleType("__main__"))
+
+    def digest(kernel, power):
+        write("own_folder/part.py", f"POWER = {power}")
+        names = {"__name__": "__main__"}
+        exec(compile(f"def gap(x, y): {statement}", f"ipykernel_{kernel}/1.py", "exec"), names)
+        return Code([]).digest(dmharness.divergence(names["gap"]).method)
+
+    assert digest(kernel=1, power=2) == digest(kernel=2, power=2) != digest(kernel=2, power=3)
 
 
 def test_only_the_numerical_part_of_the_core_counts(cell_of):

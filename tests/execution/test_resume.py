@@ -1,3 +1,4 @@
+import importlib
 import json
 import subprocess
 import sys
@@ -75,6 +76,23 @@ def test_a_change_in_a_module_that_a_plugin_imports_is_seen(
         monkeypatch.delitem(sys.modules, "own_constants", raising=False)
         run(spec | {"trials": 0}, add=[plugin])
         assert trained() == expected
+
+
+def test_a_module_edited_between_its_import_and_the_first_run_is_refused(
+    run, spec, write, monkeypatch, tmp_path
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    monkeypatch.delitem(sys.modules, "own_constants", raising=False)
+    write("own_constants.py", "def power(): return 2")
+    module = importlib.import_module("own_constants")
+    write("own_constants.py", "def power(): return 1.5")
+    spec |= {"trials": 0, "methods": ["gap"]}
+    with pytest.raises(PluginError, match="Reload the module own_constants"):
+        run(spec, add=[write("mine.py", PLUGIN)])
+    importlib.reload(module)
+    write("own_constants.py", "def power(): return 1.5  # saved again, with the same code")
+    assert set(run(spec, add=[tmp_path / "mine.py"])["status"]) == {"ok"}
 
 
 def test_a_module_edited_but_not_reloaded_is_refused(run, spec, write, monkeypatch, tmp_path):
