@@ -1,5 +1,6 @@
 """Fixtures for the core's tests and the plugins': small datasets, and training without a spec."""
 
+import os
 from dataclasses import dataclass
 from functools import cache
 
@@ -17,6 +18,10 @@ from dmharness.registry import Registry
 from dmharness.spec.resolve import plan
 from dmharness.training.loop import Replica, Trainer
 from dmharness.training.randomness import Randomness
+
+# Triton reads this when it is first imported, which torch may do during any test.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def toy_datasets():

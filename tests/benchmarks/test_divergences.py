@@ -93,6 +93,23 @@ def test_one_problem(compare, contest, size, dimension, weighted):
     compare(contest, case, backward(ours, [x, y]), backward(theirs, [x, y]))
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("size", [256, 1000, 4000])
+@pytest.mark.parametrize("contest", CONTESTS)
+def test_one_problem_on_cuda(compare, contest, size):
+    case, arguments, _ = one_problem(size, 32, weighted=False)
+    x, y, a, b = (each.detach().cuda().requires_grad_(each.requires_grad) for each in arguments)
+    ours, theirs = CONTESTS[contest]
+    ours, theirs = partial(ours, x, y), partial(theirs, x, y, a, b)
+    torch.testing.assert_close(ours(), theirs(), rtol=1e-3, atol=1e-5)
+
+    def finished(loss):
+        return lambda: (backward(loss, [x, y])(), torch.cuda.synchronize())
+
+    theirs()
+    compare(f"{contest}, cuda", case, finished(ours), finished(theirs))
+
+
 @pytest.mark.parametrize("shape", TRAINING_SHAPES)
 @pytest.mark.parametrize("contest", CONTESTS)
 def test_a_stack_of_eight(compare, contest, shape):

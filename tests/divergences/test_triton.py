@@ -26,8 +26,6 @@ LOSSES = {
 
 @pytest.fixture
 def use_triton(monkeypatch):
-    if not ON_GPU:
-        monkeypatch.setenv("TRITON_INTERPRET", "1")
     kernels = pytest.importorskip("dmharness.divergences.pairwise_triton")
 
     def use_triton():
