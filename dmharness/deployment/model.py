@@ -1,7 +1,7 @@
 """A saved model, opened for use."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike, NDArray
 from safetensors.numpy import load as load_tensors
 
 from dmharness.data.encoders import ArrayEncoder, Encoder, Features, TableEncoder
-from dmharness.data.own.inputs import read_array_inputs, read_table_inputs
+from dmharness.data.own.inputs import read_array_inputs, read_table_inputs, stated_reading
 from dmharness.deployment import stored
 from dmharness.deployment.network import Floats, Network
-from dmharness.errors import PluginError, UserError
+from dmharness.errors import DataError, PluginError, UserError
 
 if TYPE_CHECKING:
     from dmharness.registry import Addable
@@ -27,21 +27,29 @@ PROBE_TOLERANCE = 0.02
 """Of the largest logit. A GPU's convolutions keep only three digits."""
 
 
-def load(folder: str | os.PathLike[str], add: "Addable | Sequence[Addable]" = ()) -> "SavedModel":
+def load(
+    folder: str | os.PathLike[str],
+    add: "Addable | Sequence[Addable]" = (),
+    keys: Mapping[str, Any] | None = None,
+) -> "SavedModel":
     """Open a model that a run saved under `models/`. No code in the folder is run.
 
     Args:
         folder: Holds model.json and model.safetensors.
         add: For a model with an encoder of your own, its file or its decorated definition.
+        keys: What new files leave open, as in `{"encoding": "cp1252"}`.
     """
     many = isinstance(add, Sequence) and not isinstance(add, str)
-    return SavedModel(Path(folder), add if many else [add])  # type: ignore[arg-type, list-item]
+    return SavedModel(Path(folder), add if many else [add], keys)  # type: ignore[arg-type, list-item]
 
 
 class SavedModel:
     """Each method takes a DataFrame, an array or the path of a file, and answers for every row."""
 
-    def __init__(self, folder: Path, add: "Sequence[Addable]" = ()) -> None:
+    def __init__(
+        self, folder: Path, add: "Sequence[Addable]" = (), keys: Mapping[str, Any] | None = None
+    ) -> None:
+        self._stated = stated_reading(keys or {})
         model, self.provenance = stored.read(folder)
         description, tensors = model.description, load_tensors(model.tensors)
         arrays, weights = (
@@ -98,13 +106,22 @@ class SavedModel:
         latents = [latent for latent, _ in self._outputs(self.read(data)[0])]
         return np.concatenate([np.empty((0, self._network.latent_width), np.float32), *latents])
 
-    def read(self, data: Source) -> tuple[Features, Sequence[str] | None]:
+    def read(
+        self, data: Source, say: Callable[[str], object] = lambda note: None
+    ) -> tuple[Features, Sequence[str] | None]:
         """The features as the model's own data was read, and for a folder, the images' names."""
         as_given = isinstance(data, str | os.PathLike | pd.DataFrame)
         source: Any = data if as_given else np.asarray(data)
+        if not as_given and source.ndim < 2:
+            raise DataError(
+                "Give a DataFrame, a path, or an array of the shape [rows, features]: not this "
+                f"{type(data).__name__}."
+            )
         if isinstance(self._encoder, TableEncoder):
-            return read_table_inputs(source, self._encoder.columns, self._reading), None
-        return read_array_inputs(source, self._encoder.shape, self._reading)
+            return read_table_inputs(
+                source, self._encoder.columns, self._reading, self._stated, say
+            ), None
+        return read_array_inputs(source, self._encoder.shape, self._reading, self._stated)
 
     def forecast_blocks(self, features: Features) -> Iterator[Doubles]:
         """Probabilities, or a mean and a deviation, for one run of rows after another."""

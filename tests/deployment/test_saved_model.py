@@ -8,8 +8,10 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from typer.testing import CliRunner
 
 import dmharness
+from dmharness.cli import app
 from dmharness.deployment.writing import csv_chunks
 from dmharness.errors import DataError, UserError
 
@@ -61,6 +63,19 @@ def test_unseen_categories_and_gaps_are_answered(model):
 def test_an_infinite_value_is_refused_before_anything_is_written(model, rows):
     with pytest.raises(DataError, match="infinite"):
         next(csv_chunks(model, rows.assign(income=np.r_[np.zeros(1199), np.inf])))
+
+
+def test_the_command_takes_keys_and_standard_input_and_says_what_it_skips(model, format_1):
+    text = "income;region;owner\n1,250;Süd;yes\n-999;east;no\n;;\n".encode("cp1252")
+    command = ["predict", str(format_1), "-"]
+    assert "--key" in str(CliRunner().invoke(app, command, input=text).exception)
+    keys = ["--key", "encoding: cp1252", "--key", 'decimal: ","', "--key", "missing: [-999]"]
+    result = CliRunner().invoke(app, command + keys, input=text)
+    meant = pd.DataFrame({"income": [1.25, None], "region": ["x", "east"], "owner": [True, False]})
+    assert list(csv.reader(io.StringIO(result.stdout))) == lines(model, meant)
+    assert result.stderr == "standard input: left out 1 empty row at the end\n"
+    with pytest.raises(DataError, match="'kinds' is no key"):
+        dmharness.load(format_1, keys={"kinds": {}})
 
 
 def test_no_rows_get_no_answers(model, rows):

@@ -70,7 +70,7 @@ def held_out_for_test(strata: NDArray[np.int64], fraction: float) -> Mask:
 
 
 def _check_distinct_files(entry: OwnData) -> None:
-    for role in ("test", "target") if entry.sheet else ("test",):
+    for role in ("test", "target"):
         other = getattr(entry, role)
         both_paths = isinstance(other, Path) and isinstance(entry.file, Path)
         if other is entry.file or (

@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-from collections.abc import Collection
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -13,14 +12,14 @@ from dmharness.data.own.delimited_rows import BLOCK_BYTES, TextFile, any_body, r
 from dmharness.data.own.entry import Reading
 from dmharness.data.own.limits import check_shape
 from dmharness.data.own.names import quoted
-from dmharness.data.own.table import Table, named_table
+from dmharness.data.own.table import Expected, Table, named_table
 from dmharness.errors import DataError
 
 SEPARATORS = ",;\t|"
 SNIFFED_CHARACTERS = 1500
 
 
-def read_delimited(path: Path, reading: Reading, expected: Collection[str]) -> Table:
+def read_delimited(path: Path, reading: Reading, expected: Expected) -> Table:
     with path.open("rb") as stream:
         by_its_mark = json.detect_encoding(stream.read(4))
     file = TextFile(path, by_its_mark if reading.encoding in (None, "utf-8") else reading.encoding)
@@ -45,7 +44,7 @@ def _undecodable(file: TextFile) -> DataError:
     )
 
 
-def _read(file: TextFile, reading: Reading, expected: Collection[str]) -> Table:
+def _read(file: TextFile, reading: Reading, expected: Expected) -> Table:
     with file.open() as text:
         lines = iter(lambda: text.readline(BLOCK_BYTES), "")
         head = list(islice(lines, (reading.header or 0) + layout.HEAD_ROWS))
@@ -57,6 +56,8 @@ def _read(file: TextFile, reading: Reading, expected: Collection[str]) -> Table:
     stated = reading.separator or (hint and hint[1])
     # The sniffer can take decimal commas for separators, so the column names have the last word.
     likely = [each for each in _likeliest_first(head) if any(each in line for line in head)]
+    if likely and len(expected) == 1:  # a lone column needs no quotes round 1,5
+        likely = [each for each in SEPARATORS if each not in likely][:1] + likely
     separator, header, skipped, _ = max(
         (_header(head, each, reading, expected) for each in stated or likely or ","),
         key=lambda found: found[3],
@@ -65,14 +66,15 @@ def _read(file: TextFile, reading: Reading, expected: Collection[str]) -> Table:
 
     notes: list[str] = []
     spaced_quotes = any(f'{separator} "' in line for line in head)
-    body = None if spaced_quotes else regular_body(file, separator, len(header), skipped)
+    quick = len(header) > 1 and not spaced_quotes
+    body = regular_body(file, separator, len(header), skipped) if quick else None
     body = body or any_body(file, separator, len(header), skipped, notes)
     table = named_table(file.origin, header, *body, reading)
     del body
     table.place_word, table.habits.separator, table.notes = "line", separator, notes
     if skipped > 1:
         table.notes.insert(0, f"the header is on line {skipped}")
-    layout.trim(table, header)
+    layout.trim(table, header, expected)
     return table
 
 
@@ -85,7 +87,7 @@ def _likeliest_first(head: list[str]) -> str:
 
 
 def _header(
-    head: list[str], separator: str, reading: Reading, expected: Collection[str]
+    head: list[str], separator: str, reading: Reading, expected: Expected
 ) -> tuple[str, list[str], int, tuple[int, int]]:
     """The separator, the names, the lines before the data, and how well all this fits."""
     above = max((reading.header or 0) - 1, 0)

@@ -82,7 +82,8 @@ def any_body(file: TextFile, separator: str, width: int, skipped: int, notes: li
 
     def full_rows() -> Iterator[list[str]]:
         for line, row in _records(file, separator, skipped):
-            if not row or (width > 1 == len(row) and not row[0].strip()):
+            # In a lone column, a blank line is how a spreadsheet writes an empty cell.
+            if width > 1 >= len(row) and not "".join(row).strip():
                 continue
             if any(cell.strip() for cell in row[width:]):
                 raise DataError(

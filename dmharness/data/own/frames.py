@@ -64,7 +64,7 @@ def _flat(values: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def frame_table(frame: pd.DataFrame, origin: str, reading: Reading) -> Table:
     check_shape(origin, *frame.shape)
-    columns = [column_of(frame.iloc[:, index], reading) for index in range(frame.shape[1])]
+    columns = [column_of(cells, reading) for _, cells in frame.items()]
     table = named_table(origin, list(frame.columns), columns, np.arange(len(frame)), reading)
     table.place_word = "position"
     return table

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,8 +23,8 @@ ROWS_OF_A_CODE = 5
 FIRST_ROWS = 1000
 """They settle most questions, which spares a pass over all."""
 _IDENTIFIER_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|no|nr)\.?$|^id[\W_]|^(index|key|row|(row.?)?number)$)|[a-z](Id|ID)$"
-    r"|^column 1$|^Unnamed: \d+$|^#$"
+    r"(?i:(^|[\W_])(id|uid|no|nr|number|key)\.?$|^id[\W_]|^(index|row|rownumber)$)"
+    r"|[a-z](Id|ID|Number)$|^column 1$|^Unnamed: \d+$|^#$"
 )
 
 Values = Floats | pd.Categorical
@@ -76,7 +77,8 @@ def _is_the_rule(cells: Cells, parsed: Parsed, kind: str) -> bool:
     if not len(bad):
         return True
     scale = len(good) <= FEW_VALUES and bad.min() >= max(ROWS_OF_A_CODE, counts.sum() / 100)
-    serials = len(bad) > max(FEW_VALUES, len(good) / 5)
+    codes = parsed.strays & ~numbers.look_like_numbers(cells.distinct.text)
+    serials = codes.sum() > max(FEW_VALUES, len(good) / 5)
     if scale or serials or _are_truth_values(cells):
         example = quoted(cells.distinct.text[int(parsed.strays.argmax())].as_py())
         cells.table.notes.append(
@@ -109,6 +111,17 @@ def input_column(cells: Cells, kind: Kind | None, needed: bool) -> Column | str:
         check_limit(place, len(counts), MAX_CATEGORIES, "categories", "Add it to `drop`.")
         column = Column("categorical", _with_plain_truth(read_categories(cells)))
     return column if needed else _why_useless(cells, column) or column
+
+
+def is_a_copy(values: Values, other: Any) -> bool:
+    """Whether it says what `other` does, be it in other words: 1 for each yes, 0 for each no."""
+    for rows in (slice(FIRST_ROWS), slice(None)):
+        codes, distinct = pd.factorize(values[rows])
+        if not np.array_equal(codes, pd.factorize(other[rows])[0]):
+            return False
+    # Any two columns without a repeat would pass so far, and so would many in a few rows.
+    repeats = len(distinct) * ROWS_OF_A_CODE <= (codes >= 0).sum()
+    return len(codes) > FEW_VALUES and bool(repeats or pd.Index(values).equals(pd.Index(other)))
 
 
 def _with_plain_truth(values: pd.Categorical) -> pd.Categorical:

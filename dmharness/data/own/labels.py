@@ -73,7 +73,11 @@ def source_labels(cells: Cells, entry: OwnData, stated_classes: bool) -> Labels:
     check_limit(place, len(names), MAX_CLASSES, "classes", advice)
     if len(names) < 2:
         held = f"one class only, {quoted(names[0])}" if names else "no values"
-        raise DataError(f"{place} has {held}. At least two classes are needed.")
+        marked = (values.codes < 0).any() and entry.missing is None
+        hint = " If a cell such as NA is a class, add `missing: []`." if marked else ""
+        raise DataError(f"{place} has {held}. At least two classes are needed.{hint}")
+    if not stated_classes:
+        _refuse_stray_classes(cells, values)
     choice = ""
     if len(names) == 2:
         positive, reason = _positive(values, entry.positive, place)
@@ -87,6 +91,19 @@ def source_labels(cells: Cells, entry: OwnData, stated_classes: bool) -> Labels:
     elif column is not None:
         choice = "classes; `regression: true` would make numbers of them"
     return Labels(tuple(values.categories), values.codes.astype(np.int64), choice)
+
+
+def _refuse_stray_classes(cells: Cells, values: pd.Categorical) -> None:
+    """One `yse` would turn yes and no into three classes, of which none is the positive one."""
+    counts = np.bincount(values.codes[values.codes >= 0])
+    rare = counts < ROWS_OF_A_CLASS
+    if (~rare).sum() == 2 and 0 < counts[rare].sum() * FEW_VALUES <= counts[~rare].min():
+        usual = " nor ".join(map(quoted, values.categories[~rare]))
+        raise cells.error(
+            np.isin(values.codes, np.flatnonzero(rare)),
+            f"is neither {usual}, like the others. Correct it, add it to `missing`, or keep it as "
+            f"a class with `kinds: {{{quoted(cells.name)}: categorical}}`.",
+        )
 
 
 def further_labels(cells: Cells, classes: tuple[str, ...]) -> Labels:

@@ -1,21 +1,23 @@
 """Where the data lies in a sheet or a text file: below a title, above totals and footnotes."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import median
 
 import numpy as np
 import pyarrow.compute as pc
 
-from dmharness.data.own.names import counted, name_key, quoted, tidy
-from dmharness.data.own.table import Mask, Table, flags, is_text
+from dmharness.data.own.names import counted, name_key, quoted, tidy, value_key
+from dmharness.data.own.table import Expected, Mask, Table, flags, is_text
 
 HEAD_ROWS = 60
 """How far down the header is looked for."""
 FOOT_ROWS = 10
+MOST_TITLES = 2
+"""With the label's name in more rows than these and the header, it is one of its values."""
 
 _TOTAL = re.compile(r"(?i)((grand|sub) ?)?(totals?|sum|summe|gesamt|average|mean):?")
-_FOOTNOTE = re.compile(r"[#*`(].*|.*\w: .*|(\S+ ){3,}\S+")
+_FOOTNOTE = re.compile(r"[#*`].*|\(.*[^\W\d].*|.*\w: .*|(\S+ ){3,}\S+")
 
 
 def header_names(row: Sequence[object]) -> list[str]:
@@ -27,26 +29,33 @@ def header_names(row: Sequence[object]) -> list[str]:
 def find_header(rows: Sequence[Sequence[object]], expected: Collection[str]) -> tuple[int, int]:
     """The header's index, and how many of the expected names it has.
 
-    It is the first row with the most of them, among rows about as full as those below.
+    It is the first row with the most of them, among rows about as full as those below. A title
+    that has them too gives way to a row of more words.
     """
     keys = set(map(name_key, expected))
     sizes = [sum(bool(str(cell).strip()) for cell in row) for row in rows]
     if not any(sizes):
         return 0, 0
     usual = median(filter(None, sizes))
-    best, most = next(index for index, size in enumerate(sizes) if size >= usual), 0
-    for index, (row, size) in enumerate(zip(rows, sizes, strict=True)):
-        # A title may be the label's name, so a row of one cell heads only a single column.
-        if 2 * size >= usual and (size > 1 or usual < 2):
-            found = len(keys & set(map(name_key, header_names(row))))
-            if found > most:
-                best, most = index, found
-            if most == len(keys):
-                break
-    return best, most
+    # A title may be the label's name, so a row of one cell heads only a single column.
+    full = [i for i, size in enumerate(sizes) if 2 * size >= usual and (size > 1 or usual < 2)]
+    found = {}
+    for index in full:
+        found[index] = len(keys & set(map(name_key, rows[index])))
+        if found[index] == len(keys) and _words(rows[index]) == max(sizes):
+            break  # no later row can outdo it
+    if not (most := max(found.values())):
+        return next(index for index, size in enumerate(sizes) if size >= usual), 0
+    first, *later = [index for index in found if found[index] == most]
+    rivals = [i for i in later if len(later) <= MOST_TITLES and _words(rows[i]) == sizes[i]]
+    return max([first, *rivals], key=lambda index: _words(rows[index])), most
 
 
-def trim(table: Table, header: Sequence[str]) -> None:
+def _words(row: Sequence[object]) -> int:
+    return sum(any(map(str.isalpha, str(cell))) for cell in row)
+
+
+def trim(table: Table, header: Sequence[str], expected: Expected) -> None:
     """Leave out nameless empty columns, repeated headers, and all that lies below the data.
 
     An empty row among the others stays: predictions must line up with the rows of their file.
@@ -58,13 +67,16 @@ def trim(table: Table, header: Sequence[str]) -> None:
     repeats = _rows_equal(table, titles) & (len(titles) > 1)
     if repeats.any():
         table.notes.append(f"left out {counted(int(repeats.sum()), 'repeated header')}")
-    end = 0
-    for row in map(int, np.flatnonzero(~empty_rows(table) & ~repeats)[: -FOOT_ROWS - 1 : -1]):
-        what = _footer(table, row)
+    end, empty = 0, empty_rows(table)
+    known = {name: expected[wanted] or () for wanted, name in table.find(expected).items()}
+    for row in map(int, np.flatnonzero(~empty & ~repeats)[: -FOOT_ROWS - 1 : -1]):
+        what = _footer(table, row, known)
         end = row if what else row + 1
         if not what:
             break
         table.notes.append(f"left out {table.place(row)}, {what}")
+    if empty[end:].any():
+        table.notes.append(f"left out {counted(int(empty[end:].sum()), 'empty row')} at the end")
     table.keep(~repeats & (np.arange(len(table)) < end))
 
 
@@ -89,7 +101,7 @@ def _rows_equal(table: Table, cells: dict[str, str]) -> Mask:
     return found
 
 
-def _footer(table: Table, row: int) -> str:
+def _footer(table: Table, row: int, known: Mapping[str, Sequence[str]]) -> str:
     cells = {name: values[row].as_py() for name, values in table.columns.items()}
     filled = {name: tidy(cell) for name, cell in cells.items() if cell is not None and tidy(cell)}
     name, first = next(iter(filled.items()), ("", ""))
@@ -99,6 +111,8 @@ def _footer(table: Table, row: int) -> str:
     elif len(filled) == 1 and len(cells) > 1 and _FOOTNOTE.fullmatch(first):
         what = f"the note {quoted(first)}"
     else:
+        return ""
+    if value_key(first) in map(value_key, known.get(name, ())):
         return ""
     # A value that other rows have too is data, and so is a table's only row.
     return what if len(table) > 1 and _rows_equal(table, {name: first}).sum() <= 1 else ""

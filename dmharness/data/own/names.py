@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 
 from dmharness.errors import DataError, suggest
 
@@ -43,11 +44,12 @@ def _folded(text: object) -> str:
 
 
 def name_key(name: object) -> str:
-    """Equal for `Loan amount`, `loan_amount` and `LoanAmount`."""
-    return re.sub(r"[ _]|(?<=[^\W\d])-(?=[^\W\d])", "", _folded(name))
+    """Equal for `Loan amount`, `loan_amount` and `LoanAmount`, with or without `# `."""
+    return re.sub(r"^# |[ _]|(?<=[^\W\d])-(?=[^\W\d])", "", _folded(name))
 
 
-def value_key(value: object) -> str:
+@lru_cache(maxsize=1 << 13)  # a model's categories come up in each of its predictions
+def value_key(value: str) -> str:
     """Equal for `Yes`, ` yes` and `yes.`, and for `7`, `7.0` and `007`."""
     key = _folded(value)
     key = key.removesuffix(".") or key

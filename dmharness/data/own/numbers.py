@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmharness.data.own.markers import no_number
+from dmharness.data.own.names import name_key, quoted
 from dmharness.data.own.table import Cells, Floats, Mask, flags, is_text, matching
 
 SAMPLE = 500
@@ -36,6 +37,7 @@ class Parsed:
     strays: Mask
     doubtful: Mask
     """It reads in two ways, and nothing says which is meant."""
+    unit: str = ""
 
     def spread(self, cells: Cells, kind: str, doubt: str) -> Floats:
         """A value for each row, unless a cell is a stray or in doubt."""
@@ -127,7 +129,8 @@ def parse_numbers(cells: Cells) -> Parsed:
 
     bracketed = matching(parts.field("opening"), r"\(")
     valid = fits[mark] & (bracketed == matching(parts.field("closing"), r"\)"))
-    valid &= _in_the_usual_unit(parts, counts * valid)
+    unit, in_unit = _usual_unit(parts, counts * valid)
+    valid &= in_unit
     bare = pc.replace_substring_regex(digits, f"[^0-9{mark}]", "")
     bare = _joined(pc.replace_substring(bare, ",", "."), parts.field("exponent"))
     signs = _joined(*(parts.field(name) for name in ("sign", "late_sign", "closing")))
@@ -137,26 +140,34 @@ def parse_numbers(cells: Cells) -> Parsed:
     sizes = _floats(bare.filter(valid))
     values[rows[valid]] = np.where(negative[valid], 0 - sizes, sizes)
     values[present & matching(text, _INFINITY)] = np.inf
-    return Parsed(values, present & np.isnan(values), doubtful)
+    return Parsed(values, present & np.isnan(values), doubtful, unit)
+
+
+def look_like_numbers(text: pa.Array) -> Mask:
+    """In whatever notation or unit."""
+    return matching(text, _NUMBER)
 
 
 def _joined(*parts: pa.Array) -> pa.Array:
     return pc.binary_join_element_wise(*parts, pa.scalar("", parts[0].type))
 
 
-def _in_the_usual_unit(parts: pa.StructArray, counts: Floats) -> Mask:
-    """5 kg cannot be compared with 200 g, nor 12% with 0.12. $5 can with a bare 7."""
+def _usual_unit(parts: pa.StructArray, counts: Floats) -> tuple[str, Mask]:
+    """With the cells that fit it.
+
+    5 kg cannot be compared with 200 g, nor 12% with 0.12. $5 can with a bare 7.
+    """
     units = pc.utf8_trim_whitespace(_joined(parts.field("currency"), parts.field("unit")))
     singular = pc.replace_substring_regex(pc.utf8_lower(units), "(..)s$", r"\1")
     encoded = singular.dictionary_encode()
     names, codes = np.array(encoded.dictionary.to_pylist()), encoded.indices.to_numpy()
     if len(names) < 2:
-        return np.ones(len(codes), dtype=np.bool_)
+        return "".join(names), np.ones(len(codes), dtype=np.bool_)
     uses = np.bincount(codes, weights=counts)
     allowed = np.arange(len(names)) == uses.argmax()
     if names[uses.argmax()] != "%":
         allowed |= names == ""
-    return np.asarray(allowed[codes])
+    return str(names[uses.argmax()]), np.asarray(allowed[codes])
 
 
 def checked_numbers(cells: Cells, values: Floats) -> Floats:
@@ -175,7 +186,13 @@ def spread_numbers(cells: Cells, parsed: Parsed) -> Floats:
         "could have a decimal mark or a thousands mark. "
         'Say which mark is the decimal one: `decimal: "."` or `decimal: ","`.'
     )
-    return checked_numbers(cells, parsed.spread(cells, "number", doubt))
+    values = checked_numbers(cells, parsed.spread(cells, "number", doubt))
+    if parsed.unit:
+        trained = cells.table.habits.units.setdefault(name_key(cells.name), parsed.unit)
+        if trained != parsed.unit:
+            cause = f"is not in the unit of the training data, {quoted(trained)}. Convert it."
+            raise cells.error(~np.isnan(values), cause)
+    return values
 
 
 def read_numbers(cells: Cells) -> Floats:

@@ -79,12 +79,13 @@ class PartReader:
         if label is None:
             raise DataError("A table needs `label`: the name of the column to predict.")
         if self.source is None:
-            table = read_table(given, reading, [label], role)
+            table = read_table(given, reading, {label: None}, role)
             table.origin = origin or table.origin
             return source_part(table, self.entry, label, self.needed)
         if not isinstance(self.source.features, dict):
             raise DataError(f"{self.source.origin} is not a table, so `{self.role}` cannot be one.")
-        table = read_further_table(given, reading, self.source.features, self.source.habits, role)
+        expected = {name: column.known for name, column in self.source.features.items()}
+        table = read_further_table(given, reading, expected, self.source.habits, role)
         table.origin = origin or table.origin
         return further_part(table, self.source, self.entry, needs_labels=self.role == "test")
 
@@ -95,11 +96,7 @@ class PartReader:
         own_name = getattr(labels, "name", None)
         name = self._label or (own_name if isinstance(own_name, str) else LABEL)
         indexed = isinstance(labels, pd.Series) and not labels.index.equals(frame.index)
-        if (
-            indexed
-            and frame.index.is_unique
-            and labels.index.sort_values().equals(frame.index.sort_values())
-        ):
+        if indexed and labels.index.sort_values().equals(frame.index.sort_values()):
             raise DataError(f"{origin} and its labels have the same index in different orders.")
         others = [name_key(column) != name_key(name) for column in frame.columns]
         return frame.loc[:, others].assign(**{name: _one_each(labels, len(frame), origin)}), name

@@ -17,7 +17,7 @@ from dmharness.data.own.frames import frame_table, read_parquet
 from dmharness.data.own.limits import MAX_BYTES, check_limit
 from dmharness.data.own.names import quoted, tidy
 from dmharness.data.own.numbers import decimal_shown
-from dmharness.data.own.table import Habits, Table, is_text
+from dmharness.data.own.table import Expected, Habits, Table, is_text, matching
 from dmharness.errors import DataError, suggest
 
 SURVEYED_CELLS = 60_000
@@ -49,9 +49,9 @@ def opening(path: Path) -> Iterator[None]:
 
 
 def read_table(
-    source: Path | pd.DataFrame, reading: Reading, expected: Collection[str], role: str = "the"
+    source: Path | pd.DataFrame, reading: Reading, expected: Expected, role: str = "the"
 ) -> Table:
-    """`expected` are column names by which the header and the sheet can be recognised."""
+    """By `expected` the header, the sheet and the last row of data are recognised."""
     if isinstance(source, pd.DataFrame):
         table = frame_table(source, f"{role} DataFrame", reading)
     else:
@@ -64,12 +64,16 @@ def read_table(
 def read_further_table(
     source: Path | pd.DataFrame,
     reading: Reading,
-    expected: Collection[str],
+    expected: Expected,
     habits: Habits,
     role: str = "the",
+    its_own: Collection[str] = (),
 ) -> Table:
-    """A test, target or input file. It need not be laid out like the one that training read."""
-    unaided = reading.model_copy(update=dict.fromkeys(_LAYOUT_KEYS))
+    """A test, target or input file. It need not be laid out like the one that training read.
+
+    `its_own` are the keys of `reading` that were stated for this very file.
+    """
+    unaided = reading.model_copy(update={key: None for key in _LAYOUT_KEYS if key not in its_own})
     table = None
     if unaided != reading and reading.header != 0:
         with suppress(DataError):
@@ -80,10 +84,11 @@ def read_further_table(
         table.habits.decimal = table.habits.decimal or habits.decimal
     if table.habits.day_first is None:
         table.habits.day_first = habits.day_first
+    table.habits.units = dict(habits.units)
     return table
 
 
-def _read_file(path: Path, reading: Reading, expected: Collection[str]) -> Table:
+def _read_file(path: Path, reading: Reading, expected: Expected) -> Table:
     suffix = path.suffix.lower()
     if path.is_dir():
         raise DataError(f"{tidy(path.name)} is a folder, where a table is needed.")
@@ -103,6 +108,7 @@ def _survey(table: Table) -> None:
     """A habit counts only if no column goes against it."""
     rows = SURVEYED_CELLS // (len(table.columns) + 1) + 1
     heads = [values.slice(0, rows) for values in table.columns.values() if is_text(values)]
+    heads = [head for head in heads if matching(head, r"(?s).*\d.*").any()]
     marks = set(map(decimal_shown, heads)) - {None}
     orders = set(map(day_first_shown, heads)) - {None}
     table.habits.decimal = marks.pop() if len(marks) == 1 else None

@@ -1,7 +1,7 @@
 """A table as it was written, before its cells are given a meaning."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +18,8 @@ from dmharness.errors import DataError
 
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
+Expected = Mapping[str, Sequence[str] | None]
+"""Columns that a file should have, each with its categories if any are known."""
 
 
 def flags(values: pa.Array) -> Mask:
@@ -39,6 +41,8 @@ class Habits:
     separator: str = ""
     decimal: str | None = None
     day_first: bool | None = None
+    units: dict[str, str] = field(default_factory=dict)
+    """Of the training file's columns, by `name_key`."""
 
 
 @dataclass

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable
 import pandas as pd
 
 from dmharness.data.own.entry import OwnData
-from dmharness.data.own.kinds import Column, input_column, read_as
+from dmharness.data.own.kinds import Column, input_column, is_a_copy, read_as
 from dmharness.data.own.labels import absent_labels, further_labels, source_labels
 from dmharness.data.own.layout import empty_rows
-from dmharness.data.own.names import absent, counted, listed, name_key, quoted
+from dmharness.data.own.names import absent, counted, listed, match_names, name_key, quoted
 from dmharness.data.own.part import Part, check_has_rows, with_labels_only
 from dmharness.data.own.table import Cells, Table
 from dmharness.errors import DataError
@@ -58,6 +58,14 @@ def source_part(table: Table, entry: OwnData, label: str, needed: Collection[str
             columns[name] = column
         else:
             left_out[name] = column
+    # A second label would give the answer away, and a second sensitive column the group.
+    named = match_names(needed, columns, table.origin).values()
+    originals = {cells.name: labels.values} | {name: columns[name].values for name in named}
+    for name in [name for name in columns if name not in named and name not in kinds]:
+        copied = (key for key, other in originals.items() if is_a_copy(columns[name].values, other))
+        if (original := next(copied, None)) is not None:
+            left_out[name] = f"a copy of {quoted(original)} (`kinds` can keep it)"
+            del columns[name]
     if not columns:
         reasons = listed(f"{quoted(name)} ({why})" for name, why in left_out.items())
         raise DataError(f"{table.origin} has no column to predict from. {reasons}".strip())

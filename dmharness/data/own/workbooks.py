@@ -18,13 +18,13 @@ from dmharness.data.own.limits import (
     check_shape,
 )
 from dmharness.data.own.names import absent, listed, match_names, quoted, tidy
-from dmharness.data.own.table import Table, named_table
+from dmharness.data.own.table import Expected, Table, named_table
 from dmharness.errors import DataError
 
 SUFFIXES = (".xlsx", ".xlsm", ".xls")
 
 
-def read_workbook(path: Path, reading: Reading, expected: Collection[str]) -> Table:
+def read_workbook(path: Path, reading: Reading, expected: Expected) -> Table:
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
 
     origin = tidy(path.name)
@@ -68,9 +68,7 @@ def _sheet_with(expected: Collection[str], heads: dict[str, list[list[Any]]], or
     return max(best, key=lambda name: sum(map(len, heads[name])))
 
 
-def _table(
-    rows: list[list[Any]], origin: str, reading: Reading, expected: Collection[str]
-) -> Table:
+def _table(rows: list[list[Any]], origin: str, reading: Reading, expected: Expected) -> Table:
     skipped = reading.header
     if skipped is None:
         skipped = layout.find_header(rows[: layout.HEAD_ROWS], expected)[0] + 1
@@ -88,7 +86,7 @@ def _table(
     table = named_table(origin, header, columns, np.arange(skipped, len(rows)) + 1, reading)
     if skipped > 1:
         table.notes.append(f"the header is in row {skipped}")
-    layout.trim(table, header)
+    layout.trim(table, header, expected)
     return table
 
 

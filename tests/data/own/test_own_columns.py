@@ -79,6 +79,19 @@ def test_a_stray_cell_never_makes_categories(column, stray, distinct):
     assert column(cells, kinds={"X": "categorical"})[0].nunique() == distinct + 1
 
 
+@pytest.mark.parametrize("ways", [("{}.5", "{},5"), ("{} kg", "{} g")], ids=str)
+def test_many_numbers_in_another_notation_are_strays_too(column, ways):
+    with pytest.raises(DataError, match="100 cells in all"):
+        column([ways[i % 3 == 0].format(i) for i in range(300)])
+
+
+def test_a_copy_of_a_sensitive_column_is_no_input(read, loans):
+    copies = loans.assign(Owner=loans.owner, rents=~loans.owner * 1, debt=-loans.balance)
+    data, summary = read(copies, needed=["owner", "balance"], kinds={"rents": "numeric"})
+    assert set(copies) - set(data.source.train.features) == {"y", "Owner"}
+    assert "a copy of 'owner'" in summary
+
+
 def test_a_scale_with_an_open_end_is_categorical_and_says_so(column):
     values, summary = column(["0", "1", "2", "3+"] * 10)
     assert list(values.cat.categories) == ["0", "1", "2", "3+"]
@@ -178,6 +191,8 @@ def test_classes(read, labels, keys, classes):
         (["a", "b", "c"], {"positive": "a"}, "3 classes .* `positive` needs two"),
         ([f"c{i}" for i in range(1001)], {}, "1,001 classes; the limit is 1,000"),
         ([0.5, 1.5, np.inf], {}, "is infinite"),
+        (["yes", "no"] * 20 + ["yse"], {}, "line 42.* 'yse' is neither 'no' nor 'yes'"),
+        (["ok", "NA"], {}, r"one class only.*`missing: \[\]`"),
         (["yes", "no"], {"regression": True}, "'yes' is not a number"),
         (["yes", "no"], {"drop": ["b"]}, "no column to `drop`, 'b'. The nearest is 'a'"),
         (["yes", "no"], {"kinds": {"b": "date"}}, "no column 'b'"),

@@ -61,14 +61,17 @@ def test_a_test_file_needs_labels_and_rows_of_its_own(read, loans, saved):
     with pytest.raises(DataError, match="has no column 'y'"):
         read(loans, test=loans.drop(columns="y"))
     path = saved(loans.to_csv())
-    with pytest.raises(DataError, match="`test` is the same as `file`"):
-        read(path, test=path)
+    for role in ("test", "target"):
+        with pytest.raises(DataError, match=f"`{role}` is the same as `file`"):
+            read(path, **{role: path})
 
 
 def test_labels_may_come_beside_a_frame(read, loans):
     whole = fingerprint(read(loans)[0])
     features = loans.drop(columns="y")
     assert fingerprint(read(loans, label=loans.y)[0]) == whole
+    unnamed, _ = read(loans, label=loans.y.to_numpy())
+    assert fingerprint(unnamed) == whole
     assert fingerprint(read((features, loans.y.to_numpy()), label=None)[0]) == whole
     with pytest.raises(DataError, match="same index in different orders"):
         read(features, label=loans.y[::-1])
@@ -187,3 +190,27 @@ def test_inputs_keep_their_rows_and_unseen_categories(saved):
     assert read_table_inputs(saved("a,b\n"), columns).shape == (0, 2)
     with pytest.raises(DataError, match=r"no column 'a'. The nearest is 'aa'"):
         read_table_inputs(saved("aa,b\n1,EU\n"), columns)
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("a\n1\n\n3\n\n", [1, np.nan, 3]),
+        ("a\n1,5\n2,25\n", [1.5, 2.25]),
+        ("q,a\nGood,1\nAverage,2\n", [1, 2]),
+        ("q,a\nGood,1\nGood,2\nTotal,3\n", [1, 2]),
+        ("a,q\n1,Good\n(5),\n(2 rows),\n", [1, -5]),
+        ("q,# a\nGood,1\n", [1]),
+    ],
+)
+def test_no_input_row_is_taken_for_something_else(saved, text, values):
+    columns = {"a": None} | ({"q": ["Average", "Good"]} if "q" in text else {})
+    np.testing.assert_array_equal(read_table_inputs(saved(text), columns).a, values)
+
+
+def test_new_rows_keep_the_unit_of_training(read, saved):
+    data, _ = read("w,y\n5 kg,0\n7 kg,1\n")
+    columns = {"w": None}
+    assert read_table_inputs(saved("W\n6 KG\n8\n"), columns, data.reading).w.tolist() == [6, 8]
+    with pytest.raises(DataError, match="'6 lbs' is not in the unit of the training data, 'kg'"):
+        read_table_inputs(saved("W\n6 lbs\n"), columns, data.reading)

@@ -38,6 +38,9 @@ MESSY = {
     "clean": csv,
     "german": lambda f: german(f).encode("utf-8-sig"),
     "title": lambda f: "y\n\nLoans, all branches;;;\n" + german(f),
+    "title with the label": lambda f: "Loans, y, 2024\nTarget:,y,by branch,,,\n" + csv(f),
+    "copies of the label": lambda f: csv(f.assign(Y=f.y, late=(f.y == "paid") * 1)),
+    "account numbers": lambda f: csv(f.assign(account_number=f.index**3)),
     "utf-16 tabs": lambda f: csv(f, sep="\t").encode("utf-16"),
     "pipes": lambda f: csv(f, sep="|"),
     "old mac": lambda f: csv(f, lineterminator="\r"),
@@ -98,7 +101,7 @@ def test_parquet_and_excel_give_the_same_rows(read, loans, tmp_path):
 
 def test_one_changed_cell_changes_the_fingerprint(read, loans):
     prints = {fingerprint(read(csv(loans))[0])}
-    for name, value in {"balance": 1.5, "city": "Bern", "y": "late"}.items():
+    for name, value in {"balance": 1.5, "city": "Bern", "y": None}.items():
         loans.loc[7, name] = value
         prints.add(fingerprint(read(csv(loans))[0]))
     assert len(prints) == 4
