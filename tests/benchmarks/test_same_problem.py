@@ -36,7 +36,7 @@ def test_the_same_schedule(name):
 def test_the_same_sizes_of_networks_and_batches(both_sides, table, method):
     ours, theirs = both_sides(table, method)
     assert size(ours.model) == size(theirs.network)
-    assert size(ours.method) == size(theirs.penalty)
+    assert size(ours.matching) == size(theirs.penalty)
     assert ours.batches.sizes == theirs.train.sizes
     torch.testing.assert_close(ours.batches.row_weights, theirs.train.weights)
 
@@ -51,5 +51,5 @@ def test_the_same_penalty_on_one_batch(both_sides, table, method):
     (clouds,) = ours.task.clouds(batch)
     _, samples = theirs.forward(theirs.train, inputs, labels)
     torch.testing.assert_close(
-        ours.method.penalty(clouds)[0], theirs.penalty(*samples), rtol=1e-3, atol=1e-5
+        ours.matching.penalty([clouds])[0], theirs.penalty(*samples), rtol=1e-3, atol=1e-5
     )
