@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import ModuleType
 
 import matplotlib
@@ -235,3 +236,9 @@ def test_torch_is_never_imported(tmp_path):
     )
     output = subprocess.check_output([sys.executable, "-c", script, store(tmp_path)])
     assert json.loads(output) == [False, ["adaptation", "calibration", "fairness"], []]
+
+
+def test_results_stored_in_format_1_still_open():
+    assert leaderboard.recommended(Path(__file__).parent / "format-1") == {
+        "fairness-adult-logit": "sinkhorn"
+    }
