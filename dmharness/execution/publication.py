@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dmharness import records
+from dmharness.data.files import load_datasets
 from dmharness.errors import UserError
 from dmharness.execution import collation, output, sheets
 from dmharness.execution.collation import CellReport
@@ -41,7 +43,7 @@ class Publication:
     _earlier: Earlier | None = None
     _of_other_code: list[Cell] = field(default_factory=list)
 
-    def begin(self, trained: Sequence[Cell]) -> None:
+    def begin(self, trained: Sequence[Cell], data_dir: Path | None) -> None:
         """Settle the cells that this run does not train. It writes nothing."""
         self.keys = {cell.name: self._key(cell) for cell in trained}
         others = [cell for cell in self.cells if cell.name not in self.keys]
@@ -52,6 +54,7 @@ class Publication:
             except UserError as error:
                 if not all(cell.skip_reason for cell in others):
                     raise UserError(f"--only keeps the folder's other rows, but {error}") from None
+        self._look_at_data_of(others, data_dir)
         for cell in others:
             if cell.skip_reason:
                 self.reports[cell.name] = collation.skipped(cell, self.spec.seeds)
@@ -82,6 +85,15 @@ class Publication:
         if cell not in self.keys:
             return None
         return store.model(self.keys[cell], seed, self.reports[cell].records[0].hyperparameters)
+
+    def _look_at_data_of(self, cells: Sequence[Cell], data_dir: Path | None) -> None:
+        """To tell whether their earlier rows still hold. Data that cannot be read is trusted."""
+        unseen = set(self._earlier.manifest.datasets) - set(self.datasets) if self._earlier else ()
+        for dataset in {cell.table.dataset for cell in cells if cell.table.dataset.name in unseen}:
+            with suppress(UserError):
+                (now,) = load_datasets([dataset], data_dir, lambda _: None, download=False).values()
+                self.datasets[dataset.name] = now.record
+                self.readings[dataset.name] = dict(now.data.reading)
 
     def _key(self, cell: Cell) -> str:
         name = cell.table.dataset.name

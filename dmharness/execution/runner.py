@@ -59,6 +59,7 @@ class Run:
         self, out: PathArgument | None, data_dir: PathArgument | None, placement: Placement
     ) -> Finished:
         folder = Path("leaderboard", self.spec.name) if out is None else Path(out)
+        data_dir = Path(data_dir) if data_dir else None
         code = Code(self.registry.added_files)
         trained = [cell for cell in self.chosen if not cell.skip_reason]
         data: dict[str, Data] = {}
@@ -66,7 +67,7 @@ class Run:
             if not (folder / output.RUNS_FOLDER).exists():
                 # Workers import their libraries while the data is read and checked.
                 executor.warm_up(len(trained))
-            loaded = preflight.data_for(self.chosen, Path(data_dir) if data_dir else None, self.say)
+            loaded = preflight.data_for(self.chosen, data_dir, self.say)
             data |= {name: dataset.data for name, dataset in loaded.items()}
             hardware = executor.hardware
             cells = _settled(self.cells, hardware)
@@ -77,7 +78,7 @@ class Run:
                 folder, self.spec, cells, tables, datasets, readings, code, hardware, self.say
             )
             with output.claim(folder) as runs:
-                results.begin([campaign.cell for campaign in campaigns])
+                results.begin([campaign.cell for campaign in campaigns], data_dir)
                 store = Store(runs, self.say)
                 self._train(campaigns, results.keys, executor, store)
                 reports = {each.cell.name: collation.finished(each) for each in campaigns}

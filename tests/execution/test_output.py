@@ -164,6 +164,21 @@ def test_a_metric_is_written_alike_whether_fresh_or_stored(run, spec, monkeypatc
     assert published(tmp_path / "out") == fresh
 
 
+def test_only_notices_a_change_in_the_data_of_a_table_that_it_leaves_out(run, spec, tmp_path):
+    numbers, file = np.random.default_rng(0).normal(size=(300, 2)), tmp_path / "own.csv"
+    frame = pd.DataFrame({"x": numbers[:, 0], "y": numbers.sum(1) > 0})
+    own = {"task": "calibration", "dataset": {"file": file, "label": "y"}}
+    spec |= {"trials": 0, "methods": ["mmd"], "tasks": [own, *spec["tasks"]]}
+    frame.to_csv(file, index=False)
+    run(spec)
+    assert "calibration" in set(run(spec, only="fairness")["task"])
+    file.write_text("")
+    assert "calibration" in set(run(spec, only="fairness")["task"])
+    frame[1:].to_csv(file, index=False)
+    assert "calibration" not in set(run(spec, only="fairness")["task"])
+    assert "calibration" in set(sheets.read_results(tmp_path / "out/earlier/1")["task"])
+
+
 def test_a_model_says_how_its_data_is_now_read(run, spec, monkeypatch, tmp_path):
     numbers, separators = np.random.default_rng(0).normal(size=(300, 2)).round(3), []
     frame = pd.DataFrame({"x": numbers[:, 0], "y": numbers.sum(1) > 0})

@@ -71,6 +71,26 @@ def test_test_labels_change_no_choice(run, spec, toys, tmp_path):
     assert (toy["accuracy"] + flipped["accuracy"]).dropna().tolist() == pytest.approx([1] * 7)
 
 
+def test_torchs_global_settings_change_no_result(run, spec, untimed):
+    @dmharness.divergence
+    def gap(x, y):
+        assert torch.get_float32_matmul_precision() == "highest"
+        return (x.mean(0) - y.mean(0)).square().sum()
+
+    plain = run(spec | {"trials": 0}, "plain", add=[gap])
+    torch.set_default_dtype(torch.float64)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.no_grad():
+            changed = run(spec | {"trials": 0}, add=[gap])
+        assert torch.get_default_dtype() == torch.float64
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_default_dtype(torch.float32)
+        torch.set_float32_matmul_precision("highest")
+    pd.testing.assert_frame_equal(untimed(changed), untimed(plain), check_exact=True)
+
+
 def test_a_cell_that_raises_or_turns_nan_fails_alone(run, spec, tmp_path):
     @dmharness.divergence
     def raises(x, y):
