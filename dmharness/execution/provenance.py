@@ -118,8 +118,12 @@ def _imports_in(code: CodeType) -> Iterator[str]:
 
 
 def _has_source(definition: Callable[..., object]) -> bool:
-    """False for a closure or a notebook's definition, which depend on values of the moment."""
-    return "<locals>" not in definition.__qualname__ and definition.__module__ != "__main__"
+    """Whether its module and name say what it is. They do not for a closure, a class made in a
+    loop or a notebook's definition, which depend on values of the moment."""
+    found: object = sys.modules.get(definition.__module__)
+    for name in definition.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is definition and definition.__module__ != "__main__"
 
 
 class _Describer(cloudpickle.Pickler):  # type: ignore[misc]

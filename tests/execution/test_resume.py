@@ -154,6 +154,35 @@ def test_a_change_in_a_closure_is_seen(run, spec, trained):
         assert trained() == expected
 
 
+FAMILY = """
+    import dmharness
+    from dmharness.contracts.method import PairwiseMethod
+
+    family = []
+    for power in (1, 2, 3):
+        class Gap(PairwiseMethod):
+            name, exponent = f"gap{power}", power
+
+            def between(self, first, second):
+                gap = first.points.mean(1) - second.points.mean(1)
+                return gap.abs().pow(self.exponent).sum(1)
+
+        family.append(Gap)
+
+    @dmharness.hookimpl
+    def dmharness_methods():
+        return family
+"""
+
+
+def test_classes_made_in_a_loop_each_have_their_own_runs(run, spec, write, trained):
+    spec |= {"trials": 0, "methods": ["mmd"]}
+    fresh = run(spec, add=[write("family.py", FAMILY)])
+    assert {"gap1", "gap2", "gap3"} <= set(trained())
+    pd.testing.assert_frame_equal(run(spec, add=[write("family.py", FAMILY)]), fresh)
+    assert trained() == []
+
+
 def test_a_failure_is_tried_again(run, spec, trained, tmp_path):
     flag = tmp_path / "mended"
 
