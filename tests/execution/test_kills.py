@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from itertools import count
 
 import pandas as pd
 import pytest
@@ -70,6 +71,8 @@ def started(spec, jobs, **environment):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
+        # A shell's background jobs, and so their children, ignore Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             yield process
@@ -102,8 +105,9 @@ def test_a_run_killed_again_and_again_ends_as_an_uninterrupted_one(
 ):
     whole = run(spec, "whole", add=[tmp_path / "mine.py"])
     every_run, progress, chance = runs_in(capsys.readouterr().err), "", random.Random(0)
-    kill = 0
+    kill, attempts = 0, count()
     while kill < KILLS:
+        assert next(attempts) < 5 * KILLS, "runs keep ending before they can be killed"
         how = (signal.SIGKILL, signal.SIGINT)[kill % 2]
         with started(spec, jobs=1 + (kill % 3 == 1)) as process:
             if kill >= KILLS - max(1, KILLS // 5):  # as results and pages are written
