@@ -239,6 +239,4 @@ def test_torch_is_never_imported(tmp_path):
 
 
 def test_results_stored_in_format_1_still_open():
-    assert leaderboard.recommended(Path(__file__).parent / "format-1") == {
-        "fairness-adult-logit": "sinkhorn"
-    }
+    assert recommended(Path(__file__).parent / "format-1") == {"fairness-adult-logit": "sinkhorn"}
