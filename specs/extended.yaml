@@ -2,7 +2,7 @@
 # Every method, on four or five datasets for each task. The data is downloaded once (25 MB).
 name: extended
 seeds: 5
-trials: 16
+trials: 8
 methods:
   - mean-gap
   - coral
