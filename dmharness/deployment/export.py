@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from dmharness.deployment import stored
 from dmharness.deployment.stored import DESCRIPTION_FILE, TENSORS_FILE, Stored
 from dmharness.errors import UserError
-from dmharness.execution.disk import write_atomically
+from dmharness.execution.disk import set_aside, write_atomically
 from dmharness.reporting import results, sections
 from dmharness.reporting.contract import TaskReport
 from dmharness.reporting.results import Row
@@ -121,11 +120,7 @@ def _save(path: Path, model: Stored, provenance: dict[str, Any]) -> list[str]:
     # between the two replacements is stopped by the checksum.
     contents = {DESCRIPTION_FILE: model.document(provenance).encode(), TENSORS_FILE: model.tensors}
     foreign = [] if _is_generated(path) else [n for n in contents if (path / n).exists()]
-    lines = []
-    for name in foreign:
-        backups = (path / f"{name}.~{number}~" for number in count(1))
-        backup = (path / name).rename(next(each for each in backups if not each.exists()))
-        lines.append(f"{path / name} was not a generated file, and is kept as {backup.name}.")
+    lines = [set_aside(path / name) for name in foreign]
     for name, content in contents.items():
         write_atomically(path / name, content)
     return lines

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from dmharness.errors import UserError
@@ -19,6 +20,13 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def set_aside(path: Path) -> str:
+    """Rename a user's file that stands where ours must go. Returns a sentence that says so."""
+    backups = (path.with_name(f"{path.name}.~{number}~") for number in count(1))
+    backup = path.rename(next(each for each in backups if not each.exists()))
+    return f"{path} was not a generated file, and is kept as {backup.name}."
 
 
 @contextmanager

@@ -5,12 +5,11 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from dmharness.errors import PluginError
-from dmharness.execution.disk import write_atomically
+from dmharness.execution.disk import set_aside, write_atomically
 from dmharness.reporting import document as doc
 from dmharness.reporting import latex, markdown
 
@@ -127,8 +126,6 @@ def save(folder: Path, files: Sequence[File]) -> list[str]:
         path = folder / name
         path.parent.mkdir(exist_ok=True)
         if path.is_file() and not _is_generated(folder, path):
-            backups = (path.with_name(f"{path.name}.~{number}~") for number in count(1))
-            backup = path.rename(next(each for each in backups if not each.exists()))
-            moved.append(f"{path} was not a generated file, and is kept as {backup.name}.")
+            moved.append(set_aside(path))
         write_atomically(path, content)
     return moved
