@@ -53,15 +53,14 @@ def _table_seconds(campaigns: Sequence[Campaign], data: Data, device: torch.devi
         evaluate(task, problem, *splits)
 
     evaluation = _seconds(partial(evaluate_once, trainer_of(campaigns[0], 1)), device)
-    sample = min(SAMPLE_STEPS, options.steps)
+    steps = options.steps_for(len(problem.train.labels))
+    sample = min(SAMPLE_STEPS, steps)
     checks = 1 + CHECKS * (1 - options.ramp) * options.early_stopping
     total = 0.0
     for campaign in campaigns:
         try:
             trainer = trainer_of(campaign, SEEDS_PER_STACK)
-            training = (
-                _seconds(partial(trainer.advance, 0, sample), device) * options.steps / sample
-            )
+            training = _seconds(partial(trainer.advance, 0, sample), device) * steps / sample
             training += _seconds(trainer.validation_objective, device) * checks
         except Exception as error:
             raise PluginError(
