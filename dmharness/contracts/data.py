@@ -70,6 +70,8 @@ class DataFile:
 
     `sha256` is then the digest of that member.
     """
+    mirrors: tuple[str, ...] = ()
+    """Further addresses of what `url` gives. They are tried in turn if it fails."""
 
 
 class Dataset(ABC):
