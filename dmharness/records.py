@@ -88,6 +88,10 @@ class DatasetRecord(Record):
     credit: str
     fingerprint: str
     files: list[FileRecord]
+    left_out: dict[str, str] = {}
+    """For each column of the data that is no input, the reason."""
+    notes: list[str] = []
+    """Sentences on how the data was used, such as how its rows were grouped for splitting."""
 
 
 class Manifest(Record):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dmharness import records
-from dmharness.records import Manifest
+from dmharness.records import DatasetRecord, Manifest
 from dmharness.reporting import ranks_section, tables
 from dmharness.reporting.answer import answer, in_brief
 from dmharness.reporting.document import (
@@ -21,7 +21,7 @@ from dmharness.reporting.document import (
 )
 from dmharness.reporting.overview import WIDEST, overviews
 from dmharness.reporting.standings import Standings, by_task
-from dmharness.reporting.wording import capitalised, counted, sentence
+from dmharness.reporting.wording import capitalised, counted, listed, sentence
 
 RANKS, OVERVIEW = "Average ranks", "Overview"
 METHOD = (
@@ -112,14 +112,21 @@ def _provenance(manifest: Manifest) -> list[Block]:
         Link(records.MANIFEST_FILE, records.MANIFEST_FILE),
         " has the spec, the chosen hyperparameters and full digests.",
     )
-    datasets = []
-    for name, dataset in manifest.datasets.items():
-        copies: dict[str, list[str]] = {}
-        for file in dataset.files:
-            copies.setdefault(file.description, []).append(f"{file.path} ({file.sha256[:8]})")
-        used = [f"{', '.join(files)}: {description}" for description, files in copies.items()]
-        credit = f"{name}: {dataset.credit or 'no credit was given'}"
-        datasets.append(" ".join(map(sentence, [credit, *used])))
+    datasets = [_about(name, dataset) for name, dataset in manifest.datasets.items()]
     versions = ", ".join(f"{name} {version}" for name, version in manifest.packages.items())
     software = [sentence(f"Software: {versions}")] if versions else []
     return [Heading("Data and provenance"), Paragraph(run), Bullets([*datasets, *software])]
+
+
+def _about(name: str, dataset: DatasetRecord) -> str:
+    copies: dict[str, list[str]] = {}
+    for file in dataset.files:
+        copies.setdefault(file.description, []).append(f"{file.path} ({file.sha256[:8]})")
+    used = [f"{', '.join(files)}: {description}" for description, files in copies.items()]
+    by_reason: dict[str, list[str]] = {}
+    for column, reason in dataset.left_out.items():
+        by_reason.setdefault(reason.rstrip(". "), []).append(f"'{column}'")
+    unused = "; ".join(f"{listed(columns)} ({reason})" for reason, columns in by_reason.items())
+    credit = f"{name}: {dataset.credit or 'no credit was given'}"
+    left_out = [f"Columns left out: {unused}"] if unused else []
+    return " ".join(map(sentence, [credit, *used, *left_out, *dataset.notes]))

@@ -7,6 +7,7 @@ import shutil
 import pytest
 from markdown_it import MarkdownIt
 
+from dmharness.records import DatasetRecord
 from dmharness.reporting import document, drawing, markdown, results, testing
 from dmharness.reporting.leaderboard import check, write
 
@@ -57,6 +58,20 @@ def test_options_under_a_table_stay_text(folder):
     names = " + ".join(" ".join(label.split()) for label in LABELS)
     expected = f'Options: sensitive: {names}; cuts: {{"<b>$x$|": [1]}}.'
     assert expected in map(shown, re.findall("<li>(.*)</li>", page))
+
+
+def test_columns_that_were_left_out_and_notes_are_listed_as_text(tmp_path, no_drawing):
+    left_out = {"<b>id</b>": "an identifier", "*memo*": "free text.", "[1](x)": "an identifier"}
+    notes = ["Rows with one `customer` stay in one split."]
+    own = DatasetRecord(credit="yours", fingerprint="0", files=[], left_out=left_out, notes=notes)
+    table = testing.table("sorting", {"score": "higher"}, {"erm": {"score": 1}})
+    write(testing.store(tmp_path, table, datasets={"toy": own}))
+    page = as_html((tmp_path / "README.md").read_text(encoding="utf-8"))
+    assert (
+        "toy: yours. Columns left out: '<b>id</b>' and '[1](x)' (an identifier); "
+        "'*memo*' (free text). Rows with one `customer` stay in one split."
+    ) in map(shown, re.findall("<li>(.*)</li>", page))
+    assert not re.search('<(b|em|code)>|href="x"', page)
 
 
 @pytest.mark.filterwarnings("error")
