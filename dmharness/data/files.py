@@ -28,7 +28,7 @@ class LoadedDataset:
 
 
 class MissingData(DataError):
-    """Files cannot be had. `datasets` names those that need them."""
+    """Files are missing or damaged. `datasets` names those that need them."""
 
     def __init__(self, message: str, datasets: Iterable[str] = ()) -> None:
         super().__init__(message)
@@ -76,11 +76,11 @@ class _Copy:
 
 
 class _Unavailable(Exception):
-    """Why one file cannot be had."""
+    """Why one file is not available."""
 
 
 class _Finder:
-    """Looks in the data folder, then in the cache folder, then at the publisher's."""
+    """Looks in the data folder, then in the cache folder, then at each address in turn."""
 
     def __init__(self, data_dir: Path | None, say: Callable[[str], None], download: bool) -> None:
         self.cache = platformdirs.user_cache_path("dmharness")
@@ -102,7 +102,7 @@ class _Finder:
         if file.bundled is not None:
             lines.append("It comes with the dataset's package: install that again.")
         else:
-            lines.append(f"address: {file.url or 'none is known'}")
+            lines += [f"address: {url}" for url in _addresses(file) or ["none is known"]]
             if file.members:
                 lines.append(f"unzip from it: {', and from that '.join(file.members)}")
             lines.append(f"put it at: {self.folder / file.path}")
@@ -111,21 +111,30 @@ class _Finder:
         return "\n    ".join(lines)
 
     def _download(self, file: DataFile) -> Path:
-        if file.url is None or not self.download:
+        addresses = _addresses(file)
+        if not addresses or not self.download:
             raise _Unavailable("it is not in the data folder")
-        host = urlsplit(file.url).netloc
-        if host not in self.dead_hosts:
-            target = self.folder / file.path
-            if not _writable(target):
-                target = self.cache / file.path
-            self.say(f"Downloading {file.url} to {target}")
+        target = self.folder / file.path
+        if not _writable(target):
+            target = self.cache / file.path
+        causes = []
+        for url in addresses:
+            host = urlsplit(url).netloc
+            if host in self.dead_hosts:
+                causes.append(self.dead_hosts[host])
+                continue
+            self.say(f"Downloading {url} to {target}")
             try:
-                return download(file, target)
-            except HostDown as error:
-                self.dead_hosts[host] = str(error)
+                return download(file, url, target)
             except DownloadFailed as error:
-                raise _Unavailable(str(error)) from error
-        raise _Unavailable(self.dead_hosts[host])
+                causes.append(str(error))
+                if isinstance(error, HostDown):
+                    self.dead_hosts[host] = str(error)
+        raise _Unavailable("; at the next address, ".join(causes))
+
+
+def _addresses(file: DataFile) -> list[str]:
+    return [url for url in dict.fromkeys([file.url, *file.mirrors]) if url]
 
 
 def _writable(target: Path) -> bool:
@@ -163,7 +172,8 @@ def _find_files(datasets: Iterable[type[Dataset]], finder: _Finder) -> Mapping[s
                 problems.append(finder.explain(file, dataset.name, str(cause)))
                 incomplete.add(dataset.name)
     if problems:
-        raise MissingData("\n  ".join(["Some data cannot be had:", *problems]), incomplete)
+        heading = f"Could not get {len(problems)} data file{'s' if len(problems) > 1 else ''}:"
+        raise MissingData("\n  ".join([heading, *problems]), incomplete)
     return found
 
 

@@ -1,5 +1,7 @@
 import hashlib
 import io
+import os
+import stat
 import threading
 import time
 import zipfile
@@ -33,7 +35,9 @@ class Publisher(BaseHTTPRequestHandler):
         server = self.server
         fault = server.faults.pop(0) if server.faults else None
         server.target_existed.append(server.target.exists())
-        if fault == "hangs up":
+        if fault == "silent":
+            time.sleep(2 * module.TIMEOUT_SECONDS)
+        if fault in ("hangs up", "silent"):
             return
         self.send_response(fault if isinstance(fault, int) else 200)
         if fault != "cut, with no length":
@@ -48,7 +52,7 @@ class Publisher(BaseHTTPRequestHandler):
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(module, "PAUSE_SECONDS", 0)
-    monkeypatch.setattr(module, "TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr(module, "TIMEOUT_SECONDS", 0.5)
     with ThreadingHTTPServer(("127.0.0.1", 0), Publisher) as server:
         server.target, server.target_existed = tmp_path / "rows.csv", []
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -60,17 +64,30 @@ def fetch(server, body, faults=(), members=()):
     server.body, server.faults = body, list(faults)
     url = f"http://127.0.0.1:{server.server_port}/file"
     file = DataFile("rows.csv", hashlib.sha256(CONTENT).hexdigest(), url, members=members)
-    return download(file, server.target)
+    return download(file, url, server.target)
 
 
 @pytest.mark.parametrize("members", [(), MEMBERS])
 @pytest.mark.parametrize(
-    "faults", [(503, 429), ("cut", "hangs up"), ("cut, with no length", "stalls")]
+    "faults",
+    [(503, 429), ("cut", "hangs up"), ("cut, with no length", "stalls"), ("silent", 408)],
 )
 def test_passing_faults_are_outlasted(server, tmp_path, faults, members):
     path = fetch(server, nested(CONTENT) if members else CONTENT, faults, members)
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], CONTENT)
     assert server.target_existed == [False] * 3
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a umask")
+@pytest.mark.parametrize("members", [(), MEMBERS])
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o002, 0o664), (0o077, 0o600)])
+def test_the_umask_decides_who_can_read_a_download(server, members, umask, mode):
+    before = os.umask(umask)
+    try:
+        path = fetch(server, nested(CONTENT) if members else CONTENT, members=members)
+    finally:
+        os.umask(before)
+    assert stat.S_IMODE(path.stat().st_mode) == mode
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,30 @@ def test_a_transfer_that_breaks_off_is_tried_again(server, folder):
     assert contents(folder) == {"flaky": CONTENT}
 
 
+@pytest.mark.parametrize("first", ["gone", "wrong", "cut", None])
+def test_mirrors_are_tried_in_turn_until_one_has_the_file(server, folder, first):
+    mirrors = tuple(served(server, name).url for name in ("good", "spare"))
+    file = DataFile("rows", sha256(CONTENT), first and served(server, first).url, mirrors=mirrors)
+    load_one(file, folder)
+    assert (contents(folder), server.requests[-1]) == ({"rows": CONTENT}, "/good")
+
+
+def test_the_message_has_every_address_and_its_cause(server, folder):
+    file = replace(served(server, "gone"), mirrors=(served(server, "wrong").url,))
+    with pytest.raises(MissingData, match=r"404.*at the next address.*discarded") as raised:
+        load_one(file, folder)
+    assert f"address: {file.url}\n    address: {file.mirrors[0]}\n" in str(raised.value)
+
+
+def test_a_silent_host_delays_one_file_and_the_mirror_serves_all(server, folder, monkeypatch):
+    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.3)
+    said = []
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        mirrored = [replace(served(silent, n), mirrors=(served(server, n).url,)) for n in "abc"]
+        load_datasets([dataset("one", *mirrored)], folder, said.append)
+    assert (sorted(contents(folder)), len(said)) == (["a", "b", "c"], 4)
+
+
 def test_a_wrong_file_on_disk_is_reported_and_left_alone(server, folder):
     file = served(server, "good")
     load_one(file, folder)
@@ -184,7 +208,7 @@ def test_nothing_is_loaded_until_every_file_is_at_hand(server, folder):
 
 
 @pytest.mark.parametrize(("listens", "cause"), [(True, "did not answer"), (False, "connection to")])
-def test_a_dead_host_is_tried_once(server, folder, monkeypatch, listens, cause):
+def test_a_dead_host_is_tried_for_one_file_only(server, folder, monkeypatch, listens, cause):
     monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.3)
     said, start = [], time.monotonic()
     with socket.socket() as dead:

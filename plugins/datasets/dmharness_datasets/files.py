@@ -14,7 +14,9 @@ def _bundled(name: str, sha256: str) -> DataFile:
 
 def _mnist(name: str, sha256: str) -> DataFile:
     url = f"https://ossci-datasets.s3.amazonaws.com/mnist/{name}"
-    return DataFile(f"MNIST/raw/{name}", sha256, url)
+    # TensorFlow Datasets pins the same digests for this address.
+    mirror = f"https://storage.googleapis.com/cvdf-datasets/mnist/{name}"
+    return DataFile(f"MNIST/raw/{name}", sha256, url, mirrors=(mirror,))
 
 
 def _usps(name: str, sha256: str, rebuilt: str) -> DataFile:
