@@ -7,10 +7,32 @@ from typing import Generic, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 
+@dataclass(frozen=True)
+class Circumstances:
+    """What is known about a table when the keys that a spec states for it are checked."""
+
+    matches: bool = True
+    """False if no method but `erm` runs in the table."""
+    has_slack: bool = True
+    """False if no method that runs in the table has a `delta`."""
+    input_shape: tuple[int, ...] | None = None
+    """The shape of one encoded row, or None before the data is read."""
+    classes: int | None = None
+    """The number of classes, 0 for regression, or None before the data is read."""
+
+
 class Options(BaseModel):
     """Base of every group of settings: no unknown keys, no NaN and no infinity."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    def keys_without_effect(self, table: Circumstances) -> dict[str, str]:
+        """Return the keys whose value cannot change this table's results, each with the cause.
+
+        The options of a task, of `model` and of `train` are asked. The last two sections' keys are
+        written as `model.dropout`. A spec that states a key which affects no table is refused.
+        """
+        return {}
 
 
 @dataclass(frozen=True)
@@ -48,3 +70,5 @@ class Tunable(Generic[OptionsT_co]):
 
     values: OptionsT_co
     ranges: Mapping[str, Search] = field(default_factory=dict)
+    stated_ranges: frozenset[str] = frozenset()
+    """The options whose range comes from the spec, and not from their declaration."""

@@ -1,13 +1,14 @@
 """Which cells a run trains, and whether their data allows it."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
 
 from dmharness.contracts.data import Data
+from dmharness.contracts.options import Circumstances
 from dmharness.contracts.task import Problem
 from dmharness.data.files import LoadedDataset, MissingData, load_datasets
 from dmharness.data.own.dataset import OwnDataset
@@ -55,7 +56,10 @@ def data_for(
 
 
 def checked_problem(table: Table, data: Data, say: Callable[[str], None]) -> Problem:
-    """The table's data as tuning will see it. Raises DataError if it cannot be trained on."""
+    """Return the table's data as tuning will see it.
+
+    Raises DataError if it cannot be trained on, and SpecError if it leaves a key without effect.
+    """
     try:
         problem = table.default_task().prepare(
             data, TUNING_SEED, table.train.values.validation_fraction
@@ -71,15 +75,24 @@ def checked_problem(table: Table, data: Data, say: Callable[[str], None]) -> Pro
                     f"rows, and needs at least {MIN_ROWS_PER_GROUP}"
                 )
     except DataError as error:
-        raise DataError(f"{table.location}: {table.name}: {error}") from None
+        raise DataError(f"{table.location}: {table.name}: {_explained(error, table)}") from None
     except Exception as error:
         cause = describe_failure(error)
         raise PluginError(
             f"{table.location}: {table.name} could not be prepared: {cause}"
         ) from error
+    shape = problem.train.inputs.shape[1:]
+    table.check_stated_keys(Circumstances(input_shape=shape, classes=problem.classes))
     if issubclass(table.dataset, OwnDataset):
         say(_group_sizes(table, problem))
     return problem
+
+
+def _explained(error: DataError, table: Table) -> str:
+    """Add the dataset's reason if the error names a column that the dataset is known to lack."""
+    absent: Mapping[str, str] = getattr(table.dataset, "absent_columns", {})
+    reasons = [why for name, why in absent.items() if f"'{name}'".lower() in str(error).lower()]
+    return "\n".join([str(error), *reasons])
 
 
 def _group_sizes(table: Table, problem: Problem) -> str:

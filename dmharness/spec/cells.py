@@ -1,15 +1,16 @@
 """A spec multiplied out: tables, and a cell for each method in each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from dmharness.contracts.data import Dataset
 from dmharness.contracts.encoder import Encoder
 from dmharness.contracts.method import Method
-from dmharness.contracts.options import Search, Tunable, declared_ranges
+from dmharness.contracts.options import Circumstances, Search, Tunable
 from dmharness.contracts.task import Task
 from dmharness.records import Role
+from dmharness.spec.effects import StatedKey
 from dmharness.spec.settings import ModelOptions, TrainOptions
 
 Hyperparameters = dict[str, float]
@@ -31,6 +32,8 @@ class Table:
     """Where the spec asks for it, for errors that show only once the data is loaded."""
     encoder: type[Encoder] | None = None
     """What `model.encoder` names."""
+    stated_keys: tuple[StatedKey, ...] = field(default=(), compare=False, repr=False)
+    """The keys of the spec that set something for this table."""
 
     @property
     def site(self) -> str:
@@ -39,6 +42,15 @@ class Table:
     def default_task(self) -> Task:
         """The task at its stated values, for all that does not depend on a trial."""
         return self.task([self.options.values], torch.device("cpu"))
+
+    def check_stated_keys(self, circumstances: Circumstances) -> None:
+        """Raise SpecError if this was the last table that one of its keys could have affected."""
+        causes: dict[str, str] = {}
+        for options in (self.options.values, self.model, self.train.values):
+            causes |= options.keys_without_effect(circumstances)
+        for key in self.stated_keys:
+            if key.name in causes:
+                key.rule_out(self.name, causes[key.name])
 
 
 @dataclass(frozen=True)
@@ -76,10 +88,9 @@ class Cell:
             sections["task"] = self.table.options.ranges
         if self.options.values.delta is not None:
             # These options change the scale of the divergence, and with it what the slack means.
-            for section, options in (("method", self.method), ("task", self.table.task)):
-                declared = declared_ranges(options.Options)
+            for section, options in (("method", self.options), ("task", self.table.options)):
                 ranges = sections[section].items()
-                sections[section] = {k: v for k, v in ranges if v != declared.get(k)}
+                sections[section] = {k: v for k, v in ranges if k in options.stated_ranges}
         return {
             f"{section}.{name}": search
             for section, ranges in sections.items()

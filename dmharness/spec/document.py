@@ -3,12 +3,16 @@
 import math
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, TypeVar
 
-from dmharness.data.own.entry import IN_MEMORY, OwnData
+import numpy as np
+import pandas as pd
+from pandas.api.extensions import ExtensionArray
+
+from dmharness.data.own.entry import IN_MEMORY, SOURCE_KEYS, OwnData
 from dmharness.errors import SpecError
 
 MAX_DEPTH = 16
@@ -71,22 +75,71 @@ def walk(
         yield path, item
 
 
+def _holds_own_data(path: KeyPath) -> bool:
+    """Whether the path leads to a key of a dataset entry that may hold data in memory."""
+    match path:
+        case ("tasks", _, "dataset", key) | ("tasks", _, "dataset", int(), key):
+            return key in (*SOURCE_KEYS, "label")
+    return False
+
+
+def _is_list(value: object) -> bool:
+    if isinstance(value, np.ndarray | pd.Series | pd.Index | ExtensionArray):
+        return value.ndim == 1
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def _python_scalar(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    if isinstance(value, np.floating):
+        # The shortest decimal that identifies it: float32's 0.1 is meant as 0.1, not 0.10000000149.
+        return float(np.format_float_scientific(value))
+    return value.item() if isinstance(value, np.generic) and value.dtype.kind in "biuU" else value
+
+
+def _members(path: KeyPath, value: Any) -> Iterable[tuple[Any, Any]]:
+    if _holds_own_data(path):
+        return ()
+    if isinstance(value, Mapping):
+        return ((_python_scalar(key), member) for key, member in value.items())
+    if not _is_list(value):
+        return ()
+    return enumerate(value if isinstance(value, Sequence) else np.asarray(value))
+
+
+def plain_copy(data: object, source: Source) -> Any:
+    """Copy a spec into dicts, lists and Python's own scalars, whatever it was made of.
+
+    Own data in memory is neither copied nor looked into. Objects of other types are kept too, so
+    that the later checks can name them.
+    """
+    copies: dict[KeyPath, Any] = {}
+    for path, value in walk(data, _members, source):
+        if not _holds_own_data(path) and (isinstance(value, Mapping) or _is_list(value)):
+            copies[path] = {} if isinstance(value, Mapping) else []
+        else:
+            copies[path] = _python_scalar(value)
+        if path and isinstance(parent := copies[path[:-1]], list):
+            parent.append(copies[path])
+        elif path:
+            parent[path[-1]] = copies[path]
+    return copies[()]
+
+
 def check_plain_data(data: object, source: Source) -> None:
-    """Refuse what JSON could not hold, since the spec is stored in the manifest.
+    """Refuse what JSON could not hold in a `plain_copy`, since the manifest stores the spec.
 
     Own data may be in memory: the manifest has only its shape.
     """
 
     def children(path: KeyPath, value: object) -> Iterator[tuple[str | int, Any]]:
-        if isinstance(value, list | tuple):
-            yield from enumerate(value)
-        elif isinstance(value, Mapping):
-            for key, child in value.items():
-                if not isinstance(key, str):
-                    raise source.error(path, f"a key must be text, not {show(key)}.")
-                yield key, child
+        for key, child in _members(path, value):
+            if isinstance(value, dict) and not isinstance(key, str):
+                raise source.error(path, f"a key must be text, not {show(key)}.")
+            yield key, child
 
-    plain = (Mapping, list, tuple, str, int, float, PathLike)
+    plain = (dict, list, str, int, float, PathLike)
     characters = 0
     for path, value in walk(data, children, source):
         characters += sum(len(text) for text in (*path[-1:], value) if isinstance(text, str))
@@ -101,7 +154,7 @@ def check_plain_data(data: object, source: Source) -> None:
             continue
         if isinstance(value, float) and not math.isfinite(value):
             raise source.error(path, f"must be a finite number, not {value}.")
-        if value is not None and not isinstance(value, plain):
+        if value is not None and not isinstance(value, plain) and not _holds_own_data(path):
             kind = f"{type(value).__module__}.{type(value).__name__}"
             raise source.error(path, f"must be text, a number, a list or a mapping, not {kind}.")
 

@@ -16,6 +16,7 @@ from pydantic import (
 
 from dmharness.contracts.options import Options
 from dmharness.data.own.entry import OwnData
+from dmharness.spec.document import Source, plain_copy
 
 
 def _method_named(value: object) -> object:
@@ -86,6 +87,11 @@ class Spec(Options):
     tasks: list[TaskEntry] = Field(min_length=1)
     model: dict[str, Any] = Field(default_factory=dict)
     train: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_any_containers(cls, given: object) -> object:
+        return plain_copy(given, Source())
 
     @field_validator("name")
     @classmethod

@@ -4,19 +4,20 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from dmharness.contracts.method import Method, NoMatching
-from dmharness.contracts.options import Tunable, declared_ranges
+from dmharness.contracts.options import Circumstances, Tunable, declared_ranges
 from dmharness.contracts.task import Task
 from dmharness.data.own.entry import OwnData
 from dmharness.errors import PluginError, suggest
 from dmharness.registry import NAME_PATTERN, NAME_RULE, Catalogue, Kind, Registry
 from dmharness.spec.cells import Cell, Table
-from dmharness.spec.document import KeyPath, Source, check_plain_data
+from dmharness.spec.document import KeyPath, Source, check_plain_data, plain_copy
+from dmharness.spec.effects import no_effect, stated_keys
 from dmharness.spec.loading import find_spec, read_yaml
 from dmharness.spec.models import MethodEntry, Spec, TaskEntry
 from dmharness.spec.naming import table_identity, table_names
@@ -68,7 +69,10 @@ def _read(spec: SpecLike, say: Callable[[str], None]) -> tuple[Spec, Source]:
         if isinstance(data, dict):
             data.setdefault("name", path.stem)
     else:
-        data, source = spec.model_dump() if isinstance(spec, Spec) else spec, Source()
+        source = Source()
+        # Defaults are left out, so that they do not count as keys that the user stated.
+        given = spec.model_dump(exclude_unset=True) if isinstance(spec, Spec) else spec
+        data = plain_copy(given, source)
     check_plain_data(data, source)
     return validate(Spec, data, source.error), source
 
@@ -105,11 +109,27 @@ class _Planner:
                     f"{table.task.name} has a row '{row.label}' of its own. Use another `label`."
                 )
                 raise self.source.error(row.path, cause)
-        return tuple(
-            Cell(table, row.label, row.method, row.options, "method" if index else "baseline")
+        cells = [
+            [
+                Cell(table, row.label, row.method, row.options, "method" if index else "baseline")
+                for index, row in enumerate(rows)
+            ]
             for table in tables
-            for index, row in enumerate(rows)
-        )
+        ]
+        self._refuse_keys_without_effect(cells)
+        return tuple(chain.from_iterable(cells))
+
+    def _refuse_keys_without_effect(self, by_table: Sequence[Sequence[Cell]]) -> None:
+        """Refuse those that the spec alone shows. The data may show more, once it is read."""
+        tuned = False
+        for baseline, *others in by_table:
+            run = [cell for cell in others if not cell.skip_reason]
+            has_slack = any(cell.options.values.delta is not None for cell in run)
+            baseline.table.check_stated_keys(Circumstances(bool(run), has_slack))
+            tuned = tuned or any(cell.search_space for cell in (baseline, *run))
+        if "trials" in self.spec.model_fields_set and self.spec.trials and not tuned:
+            cause = "every option that could be tuned has a fixed value"
+            raise no_effect(self.source.locate(("trials",)), "trials", cause)
 
     def _look_up(self, catalogue: Catalogue[Kind], name: Stated) -> type[Kind]:
         try:
@@ -149,21 +169,37 @@ class _Planner:
         return _Row(label, method, section.resolve(stated_in(entry.model_extra, path)), path)
 
     def _tables(self, rows: int) -> list[Table]:
-        # A wrong top-level value is an error even where every task overrides it.
+        # A wrong top-level value is reported as wrong, even where every task overrides it.
         for name, section in self._shared_sections(()).items():
             section.resolve(stated_in(getattr(self.spec, name), (name,)))
 
         tables: list[Table] = []
+        stated: list[dict[str, Stated]] = []
         seen: dict[str, KeyPath] = {}
         for index, entry in enumerate(self.spec.tasks):
             path = ("tasks", index)
             for task_name in Stated(entry.task, (*path, "task")).each():
                 task = self._look_up(self.registry.tasks, task_name)
-                for table in self._multiply(task, entry, path, MAX_CELLS // rows - len(tables)):
+                room = MAX_CELLS // rows - len(tables)
+                for table, values in self._multiply(task, entry, path, room):
                     advice = f"{task.name} on {table.dataset.name} has the same settings twice."
                     self._refuse_repeat(seen, table_identity(table), path, "table", advice)
                     tables.append(table)
-        return [replace(t, name=name) for t, name in zip(tables, table_names(tables), strict=True)]
+                    stated.append(values)
+        self._refuse_overridden_keys()
+        names = table_names(tables)
+        keys = stated_keys(dict(zip(names, stated, strict=True)), self.source)
+        return [
+            replace(table, name=name, stated_keys=tuple(keys[name]))
+            for table, name in zip(tables, names, strict=True)
+        ]
+
+    def _refuse_overridden_keys(self) -> None:
+        for section in self._shared_sections(()):
+            for key in getattr(self.spec, section):
+                if all(key in getattr(entry, section) for entry in self.spec.tasks):
+                    place = self.source.locate((section, key))
+                    raise no_effect(place, f"{section}.{key}", "every task entry states its own")
 
     def _shared_sections(self, path: KeyPath) -> dict[str, Section[Any]]:
         return {
@@ -173,8 +209,11 @@ class _Planner:
 
     def _multiply(
         self, task: type[Task], entry: TaskEntry, path: KeyPath, room: int
-    ) -> Iterator[Table]:
-        """The entry's tables, not yet named. They are counted before any is built."""
+    ) -> Iterator[tuple[Table, dict[str, Stated]]]:
+        """Yield the entry's tables, not yet named, each with the values that are stated for it.
+
+        They are counted before any is built.
+        """
         tunable = declared_ranges(task.Options)
         own = Section(task.Options, tunable, self.source, path, TaskEntry.model_fields)
         sections = {"task": own, **self._shared_sections(path)}
@@ -214,7 +253,7 @@ class _Planner:
             if model.encoder is not None:
                 named = stated["model"].get("encoder", Stated(model.encoder, path))
                 encoder = self._look_up(self.registry.encoders, named)
-            yield Table(
+            table = Table(
                 name="",
                 task=task,
                 options=options,
@@ -224,6 +263,8 @@ class _Planner:
                 location=self.source.locate(path),
                 encoder=encoder,
             )
+            shared = {f"{name}.{key}": v for name in defaults for key, v in stated[name].items()}
+            yield table, stated["task"] | shared
 
     def _refuse_repeat(
         self, seen: dict[str, KeyPath], identity: str, path: KeyPath, what: str, advice: str

@@ -90,7 +90,8 @@ class Section(Generic[OptionsT]):
             default = values.get(key, self.options.model_fields[key].default)
             low, high = ranges[key].low, ranges[key].high
             values[key] = min(max(default, low), high) if isinstance(default, int | float) else low
-        return Tunable(validate(self.options, values, refuse, self.other_keys), ranges)
+        validated = validate(self.options, values, refuse, self.other_keys)
+        return Tunable(validated, ranges, frozenset(overridden))
 
     def _is_range(self, key: str, value: object) -> bool:
         if key not in self.options.model_fields or not isinstance(value, Mapping):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from dmharness.contracts.options import Options, Search
+from dmharness.contracts.options import Circumstances, Options, Search
 from dmharness.training.precision import Precision
 
 FEWEST_STEPS_BY_EPOCHS = 100
@@ -29,6 +29,14 @@ class ModelOptions(Options):
     """The share of latent units hidden from the head in training. Without it, the head can read
     the label from a faint direction of the latent that hardly counts in any distance."""
 
+    def keys_without_effect(self, table: Circumstances) -> dict[str, str]:
+        if self.encoder is not None:
+            cause = "`model.encoder` takes the place of those layers"
+            return {"model.hidden": cause, "model.channels": cause}
+        if table.input_shape is not None and len(table.input_shape) != 3:
+            return {"model.channels": "the inputs are not images, so there are no convolutions"}
+        return {}
+
 
 class TrainOptions(Options):
     steps: Steps = 1500
@@ -51,6 +59,24 @@ class TrainOptions(Options):
     """Weights, losses, divergences and predictions are float32 whatever this says."""
     cuda_graphs: bool = True
     """On a GPU, replay each step as one graph where the method and the task allow it."""
+
+    def keys_without_effect(self, table: Circumstances) -> dict[str, str]:
+        causes = {}
+        if not self.early_stopping:
+            causes["train.patience"] = "`train.early_stopping` is false"
+        elif self.ramp == 1:
+            cause = "early stopping waits for the ramp to end, and `train.ramp` is 1"
+            causes["train.patience"] = causes["train.early_stopping"] = cause
+        if not self.early_stopping and not table.matches:
+            causes["train.ramp"] = "only erm runs, and `train.early_stopping` is false"
+        if not table.has_slack:
+            causes["train.multiplier_cap"] = "no method that runs has a slack (`delta`)"
+        if self.steps <= FEWEST_STEPS_BY_EPOCHS:
+            causes["train.max_epochs"] = (
+                f"it never cuts a run below {FEWEST_STEPS_BY_EPOCHS} steps, "
+                f"and `train.steps` is {self.steps}"
+            )
+        return causes
 
     def steps_for(self, rows: int) -> int:
         """The steps to take on that many training rows."""

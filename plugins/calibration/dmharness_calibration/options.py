@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dmharness.contracts.options import Search
+from dmharness.contracts.options import Circumstances, Search
 from dmharness.contracts.task import Task
 from dmharness.data.groups import Columns, GroupOptions
 
@@ -30,3 +30,11 @@ class CalibrationOptions(GroupOptions, Task.Options):
             raise ValueError(f"`{ignored}` has no effect with `condition: {self.condition}`")
         self.refuse_other_columns(self.group or (), "group")
         return self
+
+    def keys_without_effect(self, table: Circumstances) -> dict[str, str]:
+        if not table.matches:
+            cause = "it shapes the clouds that a method matches, and only erm runs"
+            return {"input_scale": cause, "points_per_row": cause}
+        if table.classes == 2:
+            return {"points_per_row": "a forecast of two classes always has two outcomes"}
+        return {}

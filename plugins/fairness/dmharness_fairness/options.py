@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from dmharness.contracts.options import Circumstances
 from dmharness.contracts.task import Task
 from dmharness.data.groups import Columns, GroupOptions
 
@@ -49,3 +50,9 @@ class FairnessOptions(GroupOptions, Task.Options):
             raise ValueError("`objective: reconstruction` trains no logits; use `site: latent`")
         self.refuse_other_columns(self.sensitive, "sensitive")
         return self
+
+    def keys_without_effect(self, table: Circumstances) -> dict[str, str]:
+        if self.objective == "labels":
+            return {}
+        cause = "it acts on the head, which `objective: reconstruction` fits after training"
+        return {"model.dropout": cause}
