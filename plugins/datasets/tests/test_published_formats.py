@@ -13,6 +13,8 @@ from dmharness.plugins.datasets.dmharness_datasets.splits import every_third
 from scipy.io import savemat
 
 from dmharness.data.files import load_datasets
+from dmharness.errors import DataError
+from dmharness.execution.preflight import checked_problem
 
 DATASETS = {dataset.name: dataset for dataset in dmharness_datasets()}
 
@@ -56,16 +58,39 @@ def test_compas_filters_rows_and_picks_columns_by_name(load):
     assert not {"name", "is_recid", "score_text", "decile_score", "priors_count.1"} & set(table)
 
 
-def test_german_is_the_publishers_file_with_sex_and_age_as_groups():
+def test_german_is_the_publishers_file_with_status_and_age_as_groups():
     unpacked = hashlib.sha256(bz2.decompress(files.GERMAN.bundled.read_bytes())).hexdigest()
     assert unpacked == "b21f3d81db8071257d5ff1deaeba1fd4303b62712e6fcc9715c7a86202cb5871"
     data = load_datasets([DATASETS["german"]], None, pytest.fail)["german"].data
     table = whole(data.source)
     assert (data.classes[1], table["y"].sum(), len(data.source.test.labels)) == ("good", 700, 333)
-    assert table["sex"].value_counts().to_dict() == {"Male": 690, "Female": 310}
+    assert table["personal_status"].value_counts().to_dict() == {
+        "divorced or separated man": 50,
+        "single man or non-single woman": 310,
+        "married or widowed man": 548,
+        "single woman": 92,
+    }
     assert (table["age_group"] == "25 or under").sum() == 190
-    assert "age" not in table
-    assert not table.isin([f"A9{code}" for code in range(1, 6)]).any(axis=None)
+    assert not {"age", "sex"} & set(table)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"task": "fairness"},
+        {"task": "fairness", "sensitive": ["Sex", "age_group"]},
+        {"task": "calibration", "group": "sex"},
+    ],
+)
+def test_german_says_why_it_has_no_sex(cell_of, dataset, entry):
+    table = cell_of("erm", {**entry, "dataset": "german"}).table
+    with pytest.raises(DataError, match="single men and non-single women share one code"):
+        checked_problem(table, dataset("german"), print)
+
+
+def test_german_is_large_enough_for_groups_by_personal_status(cell_of, dataset):
+    entry = {"task": "fairness", "dataset": "german", "sensitive": "personal_status"}
+    assert len(checked_problem(cell_of("erm", entry).table, dataset("german"), print).groups) == 4
 
 
 def test_the_bundled_files_stay_under_3_mb():
