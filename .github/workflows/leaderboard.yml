@@ -18,16 +18,18 @@ permissions:
 
 env:
   SPEC: ${{ inputs.spec || 'specs/full.yaml' }}
+  # The runners have no GPU, and PyPI's torch for Linux brings gigabytes of CUDA libraries.
+  TORCH_INDEX: https://download.pytorch.org/whl/cpu
 
 jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
           cache: pip
@@ -35,7 +37,30 @@ jobs:
         run: |
           sudo apt-get update
           sudo apt-get install -y --no-install-recommends texlive-latex-base texlive-latex-recommended
+      - name: Install the CPU build of torch
+        # That build comes without Triton, whose interpreter runs the GPU kernels in the tests.
+        run: |
+          python -m venv .venv
+          .venv/bin/pip install --index-url "$TORCH_INDEX" torch torchvision
+          .venv/bin/pip install triton
       - run: bash .ci/run
+
+  lowest:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.11"
+      - run: pip install uv
+      - name: Test the lower bounds of the dependencies
+        run: scripts/lowest
+        env:
+          UV_TORCH_BACKEND: cpu
 
   # Not after `test`: its check fails on a stale leaderboard, which is what this job mends.
   rerun:
@@ -44,14 +69,17 @@ jobs:
     timeout-minutes: 350
     concurrency: rerun-${{ github.ref }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
           cache: pip
-      - run: pip install .
+      - name: Install, with the CPU build of torch
+        run: |
+          pip install --index-url "$TORCH_INDEX" torch torchvision
+          pip install .
       - name: Name the leaderboard
         id: board
         run: |
@@ -60,7 +88,7 @@ jobs:
           echo "BOARD=leaderboard/$name" >> "$GITHUB_ENV"
       - name: Restore data and finished runs
         id: cache
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v6
         with:
           path: |
             ~/dmharness-data
@@ -73,7 +101,7 @@ jobs:
         run: dmharness run "$SPEC" --out "$BOARD" --data-dir ~/dmharness-data
       - name: Save data and finished runs
         if: always() && steps.cache.outcome == 'success'
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v6
         with:
           path: |
             ~/dmharness-data
@@ -85,7 +113,7 @@ jobs:
           cat "$BOARD/README.md" >> "$GITHUB_STEP_SUMMARY"
           git add --all -- leaderboard README.md
           git diff --cached --binary > leaderboard.patch
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: leaderboard
           path: |
@@ -103,10 +131,10 @@ jobs:
     permissions:
       contents: write
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           name: leaderboard
           path: ${{ runner.temp }}
