@@ -120,6 +120,16 @@ def same_seed_same_result(subject: Subject) -> None:
 
 
 @SUITE.check(
+    "Update a memory bank, a running statistic, a counter or any other state only while "
+    "self.training is true. It is false on validation rows."
+)
+def validation_leaves_no_trace(subject: Subject) -> None:
+    for case in _cases(subject):
+        rehearsal = Rehearsal(_cell(subject, case.site), TwoClasses().load({}))
+        rehearsal.verify_validation_leaves_no_trace()
+
+
+@SUITE.check(
     "Never reduce over the first axis. Read a tuned option with setup.per_replica and not from "
     "options[0], take layers from dmharness.training.layers and noise from setup.randomness, and "
     "keep nothing between calls of a plain function."

@@ -12,6 +12,7 @@ from dmharness.contracts.method import Cloud, Method, Need, Setup
 from dmharness.contracts.task import Batch
 from dmharness.spec.cells import Cell
 from dmharness.training.loop import Replica
+from dmharness.training.modes import evaluating
 from dmharness.training.randomness import Randomness
 
 LATENT, FEATURES, CLASSES = 5, 6, 4
@@ -78,7 +79,7 @@ class Probe:
         """Each loss that the engine would ask for, as it would ask."""
         clouds = clouds or self.clouds(self.batch)
         losses = {"penalty": self.method.penalty(clouds)}
-        with torch.no_grad():
+        with torch.no_grad(), evaluating(self.method):
             losses["divergence"] = self.method.divergence(clouds)
         if self.method.critic is not None:
             losses["critic_loss"] = self.method.critic_loss([cloud.detach() for cloud in clouds])

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from dmharness.checks.state import changed, state_of
 from dmharness.checks.suite import CPU, Breach, NotApplicable
 from dmharness.checks.synthetic import TwoClasses
 from dmharness.contracts.data import Data, Dataset
@@ -118,6 +119,22 @@ class Rehearsal:
         first, second = (self.trained([Replica(0, {})])[0][1] for _ in range(2))
         if gap := _gap(first, second):
             raise Breach(f"two runs of seed 0 gave logits that differ by {gap:.2g}")
+
+    def verify_validation_leaves_no_trace(self) -> None:
+        """Measuring on validation rows must change nothing in the method or the task."""
+        trainer = self.trainer(unlike_replicas(self.cell))
+
+        def state() -> dict[str, object]:
+            method = state_of(trainer.matching.methods[0], "self")
+            task = state_of(trainer.task, "task") | state_of(trainer.objective, "objective")
+            return method | task
+
+        # The steps come first, as in a run, so that what the first call sets up does not count.
+        trainer.advance(0, trainer.steps)
+        before = state()
+        trainer.validation_objective()
+        if paths := changed(before, state()):
+            raise Breach(f"validation rows changed {paths[0]}, and so could reach training")
 
     def verify_stacking(self) -> None:
         replicas = unlike_replicas(self.cell)

@@ -42,10 +42,12 @@ class Batches:
         first = splits[seeds[0]]
         counts = np.bincount(_strata(first))
         labelled = np.bincount(_strata(first), weights=first.labelled)
+        per_stratum = np.minimum(counts, max(2, batch_size // len(counts)))
+        # Counted over every stratum, so that skipping some does not change the number of batches.
+        self.per_epoch = int(max(counts // per_stratum.clip(1)))
         groups = np.flatnonzero(labelled if labelled_only else counts)
-        sizes = np.minimum(counts[groups], max(2, batch_size // len(counts)))
+        sizes = per_stratum[groups]
         self.sizes: list[int] = sizes.tolist()
-        self.per_epoch = int(max(counts[groups] // sizes))
 
         # Groups are drawn equally, so each row stands for its group's share of the population.
         weights = np.repeat(labelled[groups] / labelled.sum() / sizes, sizes)

@@ -6,16 +6,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dmharness.contracts.method import Cloud, Conditions, Need, NoMatching, Setup
+from dmharness.contracts.objective import Objective
 from dmharness.contracts.options import declared_ranges
 from dmharness.contracts.task import Batch, Split
-from dmharness.spec.cells import Cell, Hyperparameters
+from dmharness.spec.cells import Cell, Hyperparameters, Table
 from dmharness.training import precision
 from dmharness.training.batches import Batches
 from dmharness.training.matching import Matching
 from dmharness.training.model import Model
+from dmharness.training.modes import evaluating
 from dmharness.training.optimiser import StackedAdamW
 from dmharness.training.randomness import Randomness
 from dmharness.training.readout import fit_head
@@ -45,6 +47,15 @@ def _fitted_to(clouds: Sequence[Cloud], setup: Setup) -> Setup:
     return replace(setup, dimension=points.shape[2], groups=len(clouds), classes=classes)
 
 
+def _ignores_unlabelled_rows(table: Table, objective: Objective) -> bool:
+    """Whether the task loss of a batch is certain to be the same without its unlabelled rows.
+
+    The built-in model and loss treat each row by itself. A user's encoder or a task's own objective
+    may take statistics of the batch, and dropout draws its noise for all rows from one stream.
+    """
+    return table.encoder is None and not table.model.dropout and type(objective) is Objective
+
+
 class Trainer:
     """Trains the replicas of one cell as a stack. It never sees test rows or withheld labels."""
 
@@ -67,23 +78,6 @@ class Trainer:
         self.matches = cell.method is not NoMatching
         self._needs, self._train, self._seeds = cell.method.needs, train, seeds
         dtype = getattr(torch, precision.of_table(cell.table, device))
-        self.batches, self.validation = (
-            Batches(
-                splits,
-                seeds,
-                self.options.batch_size,
-                device,
-                labelled_only=not self.matches,
-                dtype=dtype,
-            )
-            for splits in (train, validation)
-        )
-        self.steps = self.options.steps_for(len(train[seeds[0]].labels))
-        has_slack = method_options[0].delta is not None
-        # A slack's verdict needs a standard error, and so several batches even from few rows.
-        self.validation_rows = self.validation.draw(
-            VALIDATION_BATCHES if has_slack else min(VALIDATION_BATCHES, self.validation.per_epoch)
-        )
         self.noise = Randomness(seeds, "latent noise", device)
         self.dropout = Randomness(seeds, "dropout", device)
         self.method_noise = Randomness(seeds, "method", device)
@@ -96,9 +90,29 @@ class Trainer:
             self.model.latent_width, 1, math.prod(shape), self.method_noise, dtype, classes
         )
         self.objective = self.task.objective(replace(setup, randomness=initial)).to(device)
+        self._objective_noise = initial
+
+        # The baseline trains on the batches of the methods, so that the penalty is all that sets
+        # them apart. It skips the unlabelled rows only where they could not change its training.
+        skips = not self.matches and _ignores_unlabelled_rows(cell.table, self.objective)
+        self.batches, self.validation = (
+            Batches(
+                splits, seeds, self.options.batch_size, device, labelled_only=skips, dtype=dtype
+            )
+            for splits in (train, validation)
+        )
+        self.steps = self.options.steps_for(len(train[seeds[0]].labels))
+        has_slack = method_options[0].delta is not None
+        # A slack's verdict needs a standard error, and so several batches even from few rows.
+        self.validation_rows = self.validation.draw(
+            VALIDATION_BATCHES if has_slack else min(VALIDATION_BATCHES, self.validation.per_epoch)
+        )
+
         conditions = []
         if self.matches:
-            conditions = self.task.clouds(self._forward(self.validation, self.validation_rows[0]))
+            with torch.no_grad(), evaluating(*self._task_modules()):
+                batch = self._forward(self.validation, self.validation_rows[0])
+                conditions = self.task.clouds(batch)
         setups = (_fitted_to(clouds, setup) for clouds in conditions)
         self.matching = Matching([cell.method(method_options, s).to(device) for s in setups])
 
@@ -131,7 +145,7 @@ class Trainer:
         kept = list(self.model.state_dict().values())
         if self.slack is not None:
             # Its report is measured afterwards, by the critic of the same moment.
-            kept += [self.weights, *self.matching.parameters()]
+            kept += [self.weights, *self.matching.state_of_replicas(len(self.weights))]
         stopping = EarlyStopping(kept, len(self.weights), self.options.patience)
         interval = math.ceil(steps / CHECKS)
         for start in range(0, steps, interval):
@@ -176,7 +190,9 @@ class Trainer:
         if self.matches:
             conditions = self.task.clouds(batch)
             if self.slack is not None:
-                self.slack.step(self._excess(batch, conditions), schedule * ramp)
+                # This is a measurement, and its shuffled groups must not enter a method's state.
+                with evaluating(self.matching):
+                    self.slack.step(self._excess(batch, conditions), schedule * ramp)
             if self.critic_optimiser is not None:
                 self.critic_optimiser.step(self.matching.critic_loss(conditions), schedule)
             losses = losses + ramp * self.weights * self.matching.penalty(conditions)
@@ -192,10 +208,20 @@ class Trainer:
     @torch.no_grad()
     def _validate(self) -> tuple[Tensor, Tensor]:
         """Task losses and divergences [batches, R], on the same rows and noise each time."""
-        with self.noise.repeated(), self.method_noise.repeated():
+        with (
+            evaluating(self.matching, *self._task_modules()),
+            self.noise.repeated(),
+            self.method_noise.repeated(),
+            self._objective_noise.repeated(),
+        ):
             each = [self._replayed_measure(self._measure, rows) for rows in self.validation_rows]
         losses, divergences = torch.stack(each, 1)
         return losses, divergences
+
+    def _task_modules(self) -> list[nn.Module]:
+        """The objective, and any module that the task holds for making its clouds."""
+        held = (self.objective, self.task, *vars(self.task).values())
+        return [each for each in held if isinstance(each, nn.Module)]
 
     def _measure(self, rows: Tensor) -> Tensor:
         batch = self._forward(self.validation, rows)

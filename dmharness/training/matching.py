@@ -21,6 +21,11 @@ class Matching(nn.Module):
         of_critics = set(map(id, self.critic_parameters))
         self.shared_parameters = [p for p in self.parameters() if id(p) not in of_critics]
 
+    def state_of_replicas(self, replicas: int) -> list[Tensor]:
+        """The parameters, and the buffers in which each replica has a part of its own."""
+        buffers = (b for b in self.buffers() if b.shape[:1] == (replicas,) and b.is_contiguous())
+        return [*self.parameters(), *buffers]
+
     def penalty(self, conditions: Conditions) -> Tensor:
         return self._mean(conditions, lambda method: method.penalty)
 

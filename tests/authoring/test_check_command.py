@@ -39,7 +39,7 @@ def test_a_file_that_does_not_load_fails(cli_in_folder, tmp_path, source, cause)
 def test_a_file_that_shadows_an_installed_name_is_checked_with_a_warning(cli_in_folder, tmp_path):
     (tmp_path / "mine.py").write_text(FUNCTION.format("mmd", GAP))
     status, out, err = cli_in_folder("check", "mine.py")
-    assert (status, out.splitlines()[-1]) == (0, "9 passed, 0 failed, 2 skipped.")
+    assert (status, out.splitlines()[-1]) == (0, "10 passed, 0 failed, 2 skipped.")
     assert "--add would refuse" in err
 
 

@@ -2,6 +2,8 @@
 
 import random
 import re
+from collections import deque
+from types import SimpleNamespace
 from typing import Annotated
 
 import numpy as np
@@ -77,7 +79,45 @@ def replayable(between, build=None):
     return method(between, build, replayable=True)
 
 
+def remembering(remember, build=None, guarded=False, **body):
+    """A method that calls `remember(self, means)` with the first cloud's means [R, d]."""
+
+    def between(self, first, second):
+        if self.training or not guarded:
+            remember(self, first.mean(first.points).detach())
+        return gap(first, second)
+
+    return method(between, build, **body)
+
+
+def zeros(setup):
+    return torch.zeros(setup.randomness.replicas, setup.dimension)
+
+
+def closure(options, setup):
+    rows = []
+    return {"keep": lambda means: rows.append(means)}
+
+
+MEMORIES = {
+    "self.bank": (lambda m, x: m.bank.append(x), lambda *_: {"bank": []}),
+    "self.queue": (lambda m, x: m.queue.append(x), lambda *_: {"queue": deque(maxlen=2)}),
+    "self.mean": (lambda m, x: m.mean.lerp_(x, 0.1), lambda _, s: {"mean": nn.Buffer(zeros(s))}),
+    "self.centre": (
+        lambda m, x: m.centre.data.copy_(x),
+        lambda _, s: {"centre": nn.Parameter(zeros(s))},
+    ),
+    "self.helper.last": (
+        lambda m, x: setattr(m.helper, "last", x.numpy()),
+        lambda *_: {"helper": SimpleNamespace()},
+    ),
+    "self.calls": (lambda m, x: setattr(m, "calls", m.calls + 1), lambda *_: {"calls": 0}),
+    "self.keep.rows": (lambda m, x: m.keep(x), closure),
+}
+
 FAULTS = [
+    *(("validation_leaves_no_trace", remembering(*how), path) for path, how in MEMORIES.items()),
+    ("validation_leaves_no_trace", remembering(MEMORIES["self.bank"][0], bank=[]), "self.bank"),
     (
         "finite_scalar",
         method(lambda _, a, b: gap(a, b).sum()),
@@ -168,6 +208,12 @@ def test_a_fault_is_found_and_its_mend_is_told(verdict, name, plugin, finding):
 
 def test_every_check_has_a_fault_to_find():
     assert {fault[0] for fault in FAULTS} == {check.name for check in SUITE}
+
+
+@pytest.mark.parametrize("path", MEMORIES)
+def test_state_that_changes_only_in_training_passes(verdict, path):
+    plugin = remembering(*MEMORIES[path], guarded=True)
+    assert verdict("method", "validation_leaves_no_trace", plugin).status == "ok"
 
 
 @divergence

@@ -43,7 +43,7 @@ def test_every_command_succeeds(cli_in_folder, pip_install, python, tmp_path):
             tested = python(
                 "-m", "pytest", "-o", "pythonpath=site", "--rootdir=.", *words, "test_mine.py"
             )
-            assert "19 passed" in tested
+            assert "21 passed" in tested
         else:
             status, out, err = cli_in_folder(*words, *["--jobs=1"] * (words[0] == "run"))
             assert status == 0, line + out + err

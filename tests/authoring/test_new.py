@@ -27,7 +27,7 @@ def test_new_packages_install_pass_their_tests_and_reach_a_leaderboard(
         assert cli_in_folder("new", name, "--kind", kind)[0] == 0
     pip_install(*(f"./{name}" for name in NAMES.values()))
     tested = python("-m", "pytest", "-q", "-o", "pythonpath=site", "--rootdir=.", *NAMES.values())
-    assert re.search(r"^25 passed, 3 skipped", tested, re.M)
+    assert re.search(r"^26 passed, 3 skipped", tested, re.M)
 
     _, listed, warnings = cli_in_folder("list")
     assert not warnings

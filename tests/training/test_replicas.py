@@ -141,12 +141,3 @@ def test_validation_repeats_its_noise_and_leaves_training_alone(cell_of, session
     for trainer in (checked, unchecked):
         trainer.advance(0, 3)
     assert torch.equal(checked.model.head.weight, unchecked.model.head.weight)
-
-
-def test_weight_zero_trains_as_erm(cell_of, session_of):
-    logits = []
-    for method in ("erm", {"method": "sinkhorn", "weight": 0}):
-        session = session_of(cell_of(method, FAIRNESS, train=SHORT))
-        session.trainer.fit()
-        logits.append(session.predictions("test")[0].logits)
-    assert logits[0] == pytest.approx(logits[1], abs=1e-5)
