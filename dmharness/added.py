@@ -3,6 +3,8 @@
 import hashlib
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -11,12 +13,31 @@ from dmharness.entry_points import describe_failure
 from dmharness.errors import PluginError
 
 
+def cause_of(error: BaseException) -> str:
+    return str(error) if isinstance(error, PluginError) else describe_failure(error)
+
+
+@contextmanager
+def adding(item: object) -> Iterator[None]:
+    """Whatever goes wrong inside is reported as a fault of the item."""
+    try:
+        yield
+    except Exception as error:
+        raise PluginError(f"Cannot add {item}: {cause_of(error)}") from error
+
+
 @dataclass(frozen=True)
 class AddedFile:
     """Holds the source itself, so that workers run the same code even if the file changes."""
 
     path: Path
     source: bytes
+
+    @classmethod
+    def read(cls, path: Path) -> "AddedFile":
+        if not path.is_file():
+            raise PluginError("there is no such file.")
+        return cls(path.resolve(), path.read_bytes())
 
     @property
     def digest(self) -> str:

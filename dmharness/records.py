@@ -55,6 +55,16 @@ class CellRecord(Record):
     search: dict[str, dict[str, Any]] = {}
 
 
+class ReportRecord(Record):
+    """The report that judges a table. Rendering refuses to go on without it."""
+
+    task: str
+    """The task that it was written for: the table's own, or one that this derives from."""
+    source: str
+    """Its package, or the file or module that was added."""
+    added: bool
+
+
 class TableRecord(Record):
     """One task on one dataset at one site."""
 
@@ -74,6 +84,8 @@ class TableRecord(Record):
     """By group. Both are empty if the table's data was never loaded."""
     facts: dict[str, float]
     seeds_per_stack: int = 0
+    report: ReportRecord | None = None
+    """None if the task had no report, so that the defaults served."""
     cells: list[CellRecord]
 
 

@@ -1,10 +1,11 @@
-"""The methods, tasks, datasets and encoders at hand, and the package that each comes from."""
+"""The methods, tasks, datasets, encoders and reports at hand, and where each comes from."""
 
 import inspect
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeAlias, TypeVar, cast
@@ -12,21 +13,26 @@ from typing import Any, Generic, TypeAlias, TypeVar, cast
 import pluggy
 
 from dmharness import __version__, hookspecs
-from dmharness.added import AddedFile
+from dmharness.added import AddedFile, adding, cause_of
 from dmharness.contracts.data import Dataset
 from dmharness.contracts.encoder import Encoder, encoder_of
 from dmharness.contracts.function import Divergence
 from dmharness.contracts.method import Method, NoMatching
 from dmharness.contracts.task import Task
-from dmharness.entry_points import CORE_PACKAGE, BrokenPlugin, describe_failure, load_entry_points
+from dmharness.entry_points import CORE_PACKAGE, BrokenPlugin, load_entry_points
 from dmharness.errors import PluginError, suggest
+from dmharness.records import ReportRecord
+from dmharness.reporting import sections
+from dmharness.reporting.contract import TaskReport
 
 NAME_PATTERN = r"\w[\w.+-]{0,63}"
 """Names become parts of file names and of `--only` patterns."""
 NAME_RULE = "up to 64 letters, digits and _ . + -, with none of . + - first"
 
 PluginClass = type[Method] | type[Task] | type[Dataset] | type[Encoder]
-Addable: TypeAlias = str | os.PathLike[str] | PluginClass | Divergence | Callable[..., object]
+Addable: TypeAlias = (
+    str | os.PathLike[str] | PluginClass | type[TaskReport] | Divergence | Callable[..., object]
+)
 Kind = TypeVar("Kind", Method, Task, Dataset, Encoder)
 
 _HOOKS = {
@@ -95,6 +101,7 @@ class Registry:
         self.hidden_methods: set[str] = set()
         """Bundled ones whose names were taken by added ones."""
         self.added_files: list[AddedFile] = []
+        self.added_reports = sections.AddedReports()
         self._register([NoMatching], CORE_PACKAGE, __version__)
 
     @classmethod
@@ -105,7 +112,7 @@ class Registry:
             try:
                 classes = _contributions(plugin.module)
             except Exception as error:
-                registry.broken.append(BrokenPlugin(plugin.name, plugin.package, _cause(error)))
+                registry.broken.append(BrokenPlugin(plugin.name, plugin.package, cause_of(error)))
             else:
                 registry._register(classes, plugin.package, plugin.version, plugin.name)
         return registry
@@ -122,22 +129,54 @@ class Registry:
 
     def add(self, item: Addable) -> list[str]:
         """Add a .py file, a class or a decorated function. Returns the names of its methods."""
-        try:
+        with adding(item):
             if isinstance(item, str | os.PathLike):
-                file = _read_file(Path(item))
-                classes = _contributions(file.execute())
+                file = AddedFile.read(Path(item))
+                module = file.execute()
+                classes = _contributions(module, takes_reports=True)
                 package, version = Path(item).name, file.digest
+                self.added_reports.add(sections.reports_in(module), package)
                 self.added_files.append(file)
+            elif isinstance(item, type) and issubclass(item, TaskReport):
+                self.added_reports.add([sections.as_report(item)], item.__module__)
+                return []
             else:
                 classes = [as_plugin(item)]
                 package, version = classes[0].__module__, "unversioned"
             for plugin in classes:
                 self._hide_bundled_method(plugin)
                 self._refuse_taken_name(plugin)
-        except Exception as error:
-            raise PluginError(f"Cannot add {item}: {_cause(error)}") from error
         self._register(classes, package, version)
         return [plugin.name for plugin in classes if issubclass(plugin, Method)]
+
+    def reports_for(self, tasks: Iterable[type[Task]]) -> dict[str, ReportRecord | None]:
+        """By each task's name, its own report, or else that of the nearest task it derives from."""
+        known = {
+            name
+            for entries in self.tasks.providers.values()
+            for entry in entries
+            for name in _lineage(entry.plugin)
+        }
+        for name, added in self.added_reports.items():
+            if name not in known:
+                raise PluginError(
+                    f"The report from {added.record.source} is for '{name}', which is no task. "
+                    + suggest(name, known)
+                )
+        with self.added_reports.in_use():
+            found = sections.at_hand()
+        return {task.name: self._report_for(task, found) for task in tasks}
+
+    def _report_for(self, task: type[Task], found: sections.Sections) -> ReportRecord | None:
+        for name in _lineage(task):
+            if name in found.provided:
+                return found.provided[name].record
+            for entry, broken in product(self.tasks.providers.get(name, []), found.broken):
+                # The bundled plugins share one package, and differ in their entry points' names.
+                own = entry.package != CORE_PACKAGE or entry.entry_point == broken.name
+                if entry.package == broken.package and own:
+                    raise PluginError(f"Task '{task.name}' cannot be judged: the report {broken}.")
+        return None
 
     def _catalogue(self, plugin: PluginClass) -> Catalogue[Any]:
         kinds = zip(_HOOKS.values(), self.catalogues, strict=True)
@@ -168,27 +207,31 @@ class Registry:
                 )
 
 
-def _cause(error: BaseException) -> str:
-    return str(error) if isinstance(error, PluginError) else describe_failure(error)
+def _lineage(task: type[Task]) -> list[str]:
+    """The task's name, then the names of the tasks that it derives from, nearest first."""
+    return [vars(base)["name"] for base in task.__mro__ if "name" in vars(base)]
 
 
-def _read_file(path: Path) -> AddedFile:
-    if not path.is_file():
-        raise PluginError("there is no such file.")
-    return AddedFile(path.resolve(), path.read_bytes())
-
-
-def _contributions(module: ModuleType) -> list[PluginClass]:
-    """What a module's hooks return, and its decorated functions."""
+def _contributions(module: ModuleType, *, takes_reports: bool = False) -> list[PluginClass]:
+    """What a module's hooks return, and its decorated functions. Its reports are not among them."""
     manager = pluggy.PluginManager("dmharness")
     manager.add_hookspecs(hookspecs)
     manager.register(module)
+    hooks, used = [*_HOOKS, *[sections.REPORTS_HOOK] * takes_reports], set()
     for name, value in vars(module).items():
         marked = manager.parse_hookimpl_opts(module, name)
-        if marked is not None and (marked.get("specname") or name) not in _HOOKS:
-            raise PluginError(f"'{name}' is not a hook. {suggest(name, _HOOKS)}")
-        if marked is None and name in _HOOKS and inspect.isfunction(value):
-            raise PluginError(f"'{name}' lacks the decorator @dmharness.hookimpl.")
+        if marked is None:
+            if name in hooks and inspect.isfunction(value):
+                raise PluginError(f"'{name}' lacks the decorator @dmharness.hookimpl.")
+        elif (hook := marked.get("specname") or name) in hooks:
+            used.add(hook)
+        elif hook in (sections.REPORTS_HOOK, sections.PAGES_HOOK):
+            raise PluginError(
+                f"'{name}' belongs in a module that a package names in the entry-point group "
+                f"{sections.GROUP}."
+            )
+        else:
+            raise PluginError(f"'{name}' is not a hook. {suggest(name, hooks)}")
 
     classes = [
         as_plugin(value)
@@ -200,10 +243,10 @@ def _contributions(module: ModuleType) -> list[PluginClass]:
             if not isinstance(returned, Iterable):
                 raise PluginError(f"{hook} must return a list of classes, not {returned!r}.")
             classes += [as_plugin(item, (kind,)) for item in returned]
-    if not classes:
+    if not classes and sections.REPORTS_HOOK not in used:
         raise PluginError(
             "it provides nothing. Put @dmharness.divergence on a function, or return classes "
-            f"from a hook ({', '.join(_HOOKS)})."
+            f"from a hook ({', '.join(hooks)})."
         )
     return list(dict.fromkeys(classes))
 

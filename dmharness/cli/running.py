@@ -74,21 +74,30 @@ def leaderboard(
             "--check", help="Write nothing; fail if a page is stale or a cell unfinished."
         ),
     ] = False,
+    add: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE.py", help="A file with a report that the run was given."),
+    ] = None,
 ) -> None:
     """Render the leaderboard from stored results, without training."""
     from dmharness.execution import output
     from dmharness.reporting import leaderboard as pages
+    from dmharness.reporting.sections import AddedReports
 
+    added = AddedReports()
+    for path in add or []:
+        added.add_file(path)
     if output.is_interrupted(folder):
         if check:
             exit_on([f"A run was stopped as it wrote {folder}. Without --check, this mends it."])
         with output.claim(folder):
             typer.echo("Put in place the results of a run that was stopped.", err=True)
-    if check:
-        exit_on(pages.check(folder))
-        typer.echo(f"{folder} is complete and up to date.")
-    else:
-        print_leaderboard(pages.write(folder), folder)
+    with added.in_use():
+        if check:
+            exit_on(pages.check(folder))
+            typer.echo(f"{folder} is complete and up to date.")
+        else:
+            print_leaderboard(pages.write(folder), folder)
 
 
 def _is_traced() -> bool:

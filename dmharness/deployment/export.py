@@ -10,8 +10,8 @@ from dmharness.deployment import stored
 from dmharness.deployment.stored import DESCRIPTION_FILE, TENSORS_FILE, Stored
 from dmharness.errors import UserError
 from dmharness.execution.disk import set_aside, write_atomically
+from dmharness.records import CellRecord
 from dmharness.reporting import results, sections
-from dmharness.reporting.contract import TaskReport
 from dmharness.reporting.results import Row
 from dmharness.reporting.standings import Standings
 
@@ -22,11 +22,7 @@ Fetch = Callable[[str, int], bytes | None]
 
 def write_models(folder: Path, fetch: Fetch) -> list[str]:
     """Make `models/` agree with the results in `folder`. Returns lines for the user."""
-    reports = sections.installed().reports
-    board = [
-        Standings(reports.get(table.record.task, TaskReport)(table))
-        for table in results.load(folder)[1]
-    ]
+    board = sections.at_hand().board(results.load(folder)[1])
     models = folder / MODELS_FOLDER
     try:
         # Removal comes first: where case is ignored, an old name can be a new table's too.
@@ -70,14 +66,17 @@ def _provenance(standings: Standings, row: Row, seed: int) -> dict[str, Any]:
     cell = next(c for c in record.cells if (c.method, c.role) == (row.method, row.role))
     reported = row.runs.select_dtypes(float).loc[seed].dropna()
     dataset = manifest.datasets.get(record.dataset)
+    method_options = cell.options | _tuned(cell, "method")
+    if method_options.get("delta") is not None and "weight" in reported:
+        method_options["weight"] = reported["weight"]  # the multiplier that the slack ended with
     return {
         "table": record.name,
         "task": record.task,
-        "task_options": record.options,
+        "task_options": record.options | _tuned(cell, "task"),
         "dataset": record.dataset,
         "data_fingerprint": dataset.fingerprint if dataset else None,
         "method": row.method,
-        "method_options": cell.options,
+        "method_options": method_options,
         "hyperparameters": cell.hyperparameters,
         "seed": seed,
         "requirement_met": not standings.report.shortfall(row),
@@ -86,13 +85,19 @@ def _provenance(standings: Standings, row: Row, seed: int) -> dict[str, Any]:
     }
 
 
+def _tuned(cell: CellRecord, section: str) -> dict[str, float]:
+    """The values that the search chose. The manifest's options have the defaults in their place."""
+    prefix, tuned = f"{section}.", cell.hyperparameters.items()
+    return {name.removeprefix(prefix): value for name, value in tuned if name.startswith(prefix)}
+
+
 def _holds(path: Path, provenance: dict[str, Any]) -> bool:
     """Whether the folder has that very model already, from the run that trained it."""
     try:
         found = stored.read(path)[1]
     except UserError:
         return False
-    keys = ("table", "method", "method_options", "hyperparameters", "seed", "metrics")
+    keys = ("table", "method", "hyperparameters", "seed", "metrics")
     return all(found.get(key) == provenance[key] for key in (*keys, "requirement_met"))
 
 

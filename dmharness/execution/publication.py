@@ -16,7 +16,7 @@ from dmharness.execution.hardware import Hardware
 from dmharness.execution.provenance import Code
 from dmharness.execution.store import Store, cell_key
 from dmharness.execution.tuning import TRIALS_PER_STACK
-from dmharness.records import DatasetRecord, Manifest, TableRecord
+from dmharness.records import DatasetRecord, Manifest, ReportRecord, TableRecord
 from dmharness.registry import Registry
 from dmharness.spec.cells import Cell
 from dmharness.spec.models import Spec
@@ -63,13 +63,13 @@ class Publication:
         if self._of_other_code:
             self.say(f"Marked as {OTHER_CODE}: {_listed(c.name for c in self._of_other_code)}.")
 
-    def write(self, registry: Registry) -> None:
+    def write(self, registry: Registry, task_reports: Mapping[str, ReportRecord | None]) -> None:
         reports = [self.reports[cell.name] for cell in self.cells]
         runs = [line for report in reports for line in report.results]
         trials = [line for report in reports for line in report.trials]
         readings = {name: reading for name, reading in self.readings.items() if reading}
         origins = {"format": records.FORMAT_VERSION, "cells": self.keys, "readings": readings}
-        manifest = self._manifest(registry).model_dump_json(indent=1)
+        manifest = self._manifest(registry, task_reports).model_dump_json(indent=1)
         files = {
             records.RESULTS_FILE: sheets.to_csv(runs, records.RESULT_COLUMNS),
             records.TRIALS_FILE: sheets.to_csv(trials, records.TRIAL_COLUMNS),
@@ -138,7 +138,9 @@ class Publication:
         lost = sorted({name for name, *_ in finished(self._earlier.results) - finished(runs)})
         return f"The results no longer have rows that they had for {_listed(lost)}" if lost else ""
 
-    def _manifest(self, registry: Registry) -> Manifest:
+    def _manifest(
+        self, registry: Registry, task_reports: Mapping[str, ReportRecord | None]
+    ) -> Manifest:
         cells: dict[str, list[records.CellRecord]] = {name: [] for name in self.tables}
         for cell in self.cells:
             cells[cell.table.name] += self.reports[cell.name].records
@@ -156,7 +158,10 @@ class Publication:
             seeds=self.spec.seeds,
             trials=self.spec.trials,
             spec=self.spec.model_dump(mode="json", exclude_none=True),
-            tables=[each.model_copy(update={"cells": cells[n]}) for n, each in self.tables.items()],
+            tables=[
+                table.model_copy(update={"cells": cells[name], "report": task_reports[table.task]})
+                for name, table in self.tables.items()
+            ],
             datasets=dict(sorted(self.datasets.items())),
             packages=packages,
             plugins=plugins,

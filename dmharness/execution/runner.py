@@ -54,6 +54,7 @@ class Run:
         planned = plan(spec, self.registry, added_methods=added, say=self.say)
         self.spec, self.cells = planned.spec, planned.cells
         self.chosen = preflight.chosen_cells(self.cells, only)
+        self.task_reports = self.registry.reports_for({cell.table.task for cell in self.cells})
 
     def execute(
         self, out: PathArgument | None, data_dir: PathArgument | None, placement: Placement
@@ -83,9 +84,10 @@ class Run:
                 self._train(campaigns, results.keys, executor, store)
                 reports = {each.cell.name: collation.finished(each) for each in campaigns}
                 results.reports |= reports
-                results.write(self.registry)
-                answer = leaderboard.write(folder)
-                answer += export.write_models(folder, partial(results.model, store))
+                with self.registry.added_reports.in_use():
+                    results.write(self.registry, self.task_reports)
+                    answer = leaderboard.write(folder)
+                    answer += export.write_models(folder, partial(results.model, store))
         failures = [
             f"{name} failed: {reason}"
             for name, report in reports.items()
@@ -179,10 +181,10 @@ def run(
 ) -> pd.DataFrame:
     """Run a spec, write its output folder, and return the rows of results.csv.
 
-    The arguments are those of `dmharness run`; `add` also takes classes and functions decorated
-    with `dmharness.divergence`. With `jobs=1` and no time limit, it trains in this process. A bad
-    spec or bad data raises UserError. A cell that fails does not raise: its rows have the status
-    "failed".
+    The arguments are those of `dmharness run`; `add` also takes classes, reports among them, and
+    functions decorated with `dmharness.divergence`. With `jobs=1` and no time limit, it trains in
+    this process. A bad spec or bad data raises UserError. A cell that fails does not raise: its
+    rows have the status "failed".
     """
     added = add if isinstance(add, Sequence) and not isinstance(add, str) else [add]
     patterns = [only] if isinstance(only, str) else only

@@ -9,7 +9,6 @@ from dmharness.errors import UserError
 from dmharness.execution.disk import write_atomically
 from dmharness.reporting import excerpts, files, front_page, results, sections
 from dmharness.reporting.answer import answer
-from dmharness.reporting.contract import TaskReport
 from dmharness.reporting.document import one_line, plain
 from dmharness.reporting.standings import Standings
 
@@ -46,7 +45,7 @@ def check(folder: Path) -> list[str]:
 
 def recommended(folder: Path) -> dict[str, str]:
     """By table, the method to use, or else the nearest miss. Tables with no result are left out."""
-    board = _board(results.load(folder)[1], sections.installed())
+    board = sections.at_hand().board(results.load(folder)[1])
     return {each.table.record.name: each.recommended.method for each in board if each.recommended}
 
 
@@ -61,9 +60,9 @@ class _Plan:
 
 def _plan(folder: Path) -> _Plan:
     manifest, tables = results.load(folder)
-    installed = sections.installed()
-    board = _board(tables, installed)
-    from_plugins = [page for make in installed.pages if (page := make(board))]
+    found = sections.at_hand()
+    board = found.board(tables)
+    from_plugins = [page for make in found.pages if (page := make(board))]
     front, *others = front_page.pages(manifest, board, from_plugins)
     expected = files.expected(front, others)
     return _Plan(
@@ -71,12 +70,8 @@ def _plan(folder: Path) -> _Plan:
         files.stale(folder, expected),
         files.left_over(folder, expected),
         excerpts.outdated(folder, front_page.excerpts(front)),
-        installed.warnings,
+        found.warnings,
     )
-
-
-def _board(tables: list[results.TableResults], installed: sections.Sections) -> list[Standings]:
-    return [Standings(installed.reports.get(t.record.task, TaskReport)(t)) for t in tables]
 
 
 @contextmanager

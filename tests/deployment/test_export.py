@@ -108,3 +108,21 @@ def test_a_task_without_an_encoder_saves_nothing(train, installed, tmp_path, mon
     folder = train(tmp_path, {"task": "bare", "dataset": "toy"}, ["erm"], add=[Bare])
     assert not folder.exists()
     assert said == ["No model is saved for bare-toy: its task gives `Problem` no encoder."]
+
+
+def test_a_models_options_are_those_that_it_was_trained_with(train, tmp_path, recommend):
+    recommend("mmd")
+    folder = train(tmp_path, {"task": "calibration", "dataset": "toy"}, trials=2, seeds=1)
+    provenance = dmharness.load(folder).provenance
+    (trial,) = pd.read_csv(tmp_path / "trials.csv").query("method == 'mmd' and selected").iloc
+    method, task = provenance["method_options"], provenance["task_options"]
+    assert [method["weight"], method["bandwidth"], task["input_scale"]] == pytest.approx(
+        trial[["weight", "method.bandwidth", "task.input_scale"]].tolist()
+    )
+
+
+def test_a_slacks_weight_is_the_multiplier_that_it_ended_with(train, tmp_path, recommend):
+    recommend("mmd")
+    folder = train(tmp_path, TASK, [{"method": "mmd", "delta": 0.001}], seeds=1)
+    (weight,) = pd.read_csv(tmp_path / "results.csv").query("method == 'mmd'")["weight"]
+    assert dmharness.load(folder).provenance["method_options"]["weight"] == pytest.approx(weight)
