@@ -13,6 +13,7 @@ from scipy import integrate, stats
 from dmharness.contracts.data import Data, Dataset, Domain, Rows
 from dmharness.contracts.method import Setup
 from dmharness.data.files import load_datasets
+from dmharness.data.splitting import prepare
 from dmharness.evaluation.prediction import predict
 from dmharness.registry import Registry
 from dmharness.spec.resolve import plan
@@ -122,7 +123,7 @@ def session_of(dataset):
     def session_of(cell, replicas=((0, {}),), data=None, device="cpu"):
         data = data or dataset(cell.table.dataset.name)
         seeds = [seed for seed, _ in replicas]
-        problems = {seed: cell.table.default_task().prepare(data, seed, 0.2) for seed in seeds}
+        problems = {seed: prepare(cell.table.default_task(), data, seed, 0.2) for seed in seeds}
         trainer = Trainer(
             cell,
             [Replica(*replica) for replica in replicas],

@@ -14,6 +14,7 @@ from dmharness.contracts.encoder import Encoder
 from dmharness.contracts.method import Method
 from dmharness.contracts.options import Search
 from dmharness.contracts.task import Predictions, Problem, Task
+from dmharness.data import splitting
 from dmharness.evaluation.prediction import predict
 from dmharness.registry import Registry
 from dmharness.spec.cells import Cell
@@ -73,7 +74,8 @@ class Rehearsal:
         return self.cell.table.default_task()
 
     def problem(self, seed: int) -> Problem:
-        return self.task.prepare(self.data, seed, self.cell.table.train.values.validation_fraction)
+        fraction = self.cell.table.train.values.validation_fraction
+        return splitting.prepare(self.task, self.data, seed, fraction)
 
     def trainer(self, replicas: Sequence[Replica]) -> Trainer:
         return self._trainer(replicas, self._problems(replicas))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
@@ -24,6 +25,20 @@ class Rows:
 
     A row of a target whose label nobody has holds UNLABELLED, or NaN if there are no classes.
     """
+    entities: NDArray[np.int64] | None = None
+    """Rows with the same number, such as one patient's, stay on one side of every split."""
+    times: NDArray[np.float64] | None = None
+    """If these are given, validation rows are later than the rows that are trained on."""
+
+    def take(self, rows: NDArray[Any]) -> "Rows":
+        """The rows at these positions or under this mask, with their entities and times."""
+        features = self.features
+        return Rows(
+            features.iloc[rows] if isinstance(features, pd.DataFrame) else features[rows],
+            self.labels[rows],
+            None if self.entities is None else self.entities[rows],
+            None if self.times is None else self.times[rows],
+        )
 
 
 @dataclass(frozen=True)
@@ -45,7 +60,7 @@ class Data:
     others: tuple[Domain, ...] = ()
     """Further domains, from which a task may take its sources and its target."""
     reading: Mapping[str, Any] = field(default_factory=dict)
-    """For own data, as JSON: how it was read, so that a saved model reads new files alike."""
+    """For own data, its schema as JSON, by which a saved model reads new files."""
 
     @property
     def domains(self) -> tuple[Domain, ...]:

@@ -78,6 +78,8 @@ class Problem:
     """What made the inputs. Without it, no model can be saved."""
     label_scale: tuple[float, float] = (0.0, 1.0)
     """For regression, the mean and deviation by which the labels were standardised."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """Columns that the task keeps from the model, each with the reason."""
 
 
 @dataclass(frozen=True)
@@ -179,6 +181,8 @@ class Task(ABC):
     """Values under "model" and "train" that suit this task. Anything in the spec overrides them."""
     replayable: ClassVar[bool] = False
     """As `Method.replayable`, for `clouds`."""
+    source_only: ClassVar[bool] = False
+    """Whether it reads no domain but `Data.source`. A `target` file is then refused."""
 
     class Options(base.Options):
         """A field named `site` becomes part of the table's name."""
@@ -208,7 +212,10 @@ class Task(ABC):
 
     @abstractmethod
     def prepare(self, data: Data, seed: int, validation_fraction: float) -> Problem:
-        """Split and encode the data. Raises DataError if it does not suit the task."""
+        """Split and encode the data. Raises DataError if it does not suit the task.
+
+        The task says what to stratify by, and `dmharness.data.splitting` chooses the rows.
+        """
 
     @abstractmethod
     def clouds(self, batch: Batch) -> Conditions:

@@ -10,6 +10,7 @@ import numpy as np
 from dmharness.contracts.data import Data
 from dmharness.contracts.options import Circumstances
 from dmharness.contracts.task import Problem
+from dmharness.data import splitting
 from dmharness.data.files import LoadedDataset, MissingData, load_datasets
 from dmharness.data.own.dataset import OwnDataset
 from dmharness.data.own.names import quoted
@@ -61,8 +62,8 @@ def checked_problem(table: Table, data: Data, say: Callable[[str], None]) -> Pro
     Raises DataError if it cannot be trained on, and SpecError if it leaves a key without effect.
     """
     try:
-        problem = table.default_task().prepare(
-            data, TUNING_SEED, table.train.values.validation_fraction
+        problem = splitting.prepare(
+            table.default_task(), data, TUNING_SEED, table.train.values.validation_fraction
         )
         for name in ("train", "validation", "test"):
             split = getattr(problem, name)
@@ -102,4 +103,6 @@ def _group_sizes(table: Table, problem: Problem) -> str:
         f"  {quoted(name)}: {' / '.join(f'{count:,}' for count in sizes)}"
         for name, *sizes in zip(problem.groups, *counts, strict=True)
     ]
-    return "\n".join([f"{table.name}: training / validation / test rows of each group", *groups])
+    heading = f"{table.name}: training / validation / test rows of each group"
+    hidden = [f"  left out {quoted(name)}, {why}" for name, why in problem.left_out.items()]
+    return "\n".join([heading, *groups, *hidden])

@@ -7,6 +7,7 @@ import torch
 
 from dmharness.contracts.data import Data
 from dmharness.contracts.task import Problem, Task
+from dmharness.data import splitting
 from dmharness.spec.cells import Table
 from dmharness.training.randomness import seeded_globals
 
@@ -45,7 +46,7 @@ def prepare(
         # With its own streams, so that what follows is the same whether it was kept or not.
         with seeded_globals([seed], torch.device("cpu")):
             given = task.oracle_data(data)[oracle_data] if oracle_data else data
-            problem = task.prepare(given, seed, fraction)
+            problem = splitting.prepare(task, given, seed, fraction)
         found = Prepared(task, problem, weakref.ref(data, _forget), key)
     most = MOST_BYTES_ON_A_CPU if device.type == "cpu" else MOST_BYTES_ON_A_GPU
     _kept[:] = [*(each for each in _kept if each is not found), found][-MOST_ENTRIES:]

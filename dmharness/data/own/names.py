@@ -43,6 +43,12 @@ def _folded(text: object) -> str:
     return unicodedata.normalize("NFKC", tidy(text)).casefold().translate(_TYPOGRAPHY)
 
 
+def words(name: object) -> list[str]:
+    """Those of `customerID`, `Customer ID` and `customer_id` are `customer` and `id`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[^\W\d])(?=\d)", " ", str(name))
+    return re.findall(r"[^\W_]+", spaced.casefold())
+
+
 def name_key(name: object) -> str:
     """Equal for `Loan amount`, `loan_amount` and `LoanAmount`, with or without `# `."""
     return re.sub(r"^# |[ _]|(?<=[^\W\d])-(?=[^\W\d])", "", _folded(name))

@@ -60,7 +60,7 @@ def choose(data: Data, sources: Sequence[str], target: str | None) -> Transfer:
 
 def labelled(rows: Rows) -> Rows:
     known = rows.labels != UNLABELLED
-    return rows if known.all() else Rows(rows.features[known], rows.labels[known])
+    return rows if known.all() else rows.take(known)
 
 
 def pooled(domains: Sequence[Domain]) -> Domain:
@@ -73,9 +73,21 @@ def pooled(domains: Sequence[Domain]) -> Domain:
 
 def _joined(parts: Sequence[Rows]) -> Rows:
     labels = np.concatenate([part.labels for part in parts])
-    if tables := [part.features for part in parts if isinstance(part.features, pd.DataFrame)]:
-        return Rows(pd.concat(tables, ignore_index=True), labels)
-    return Rows(np.concatenate([part.features for part in parts]), labels)
+    tables = [part.features for part in parts if isinstance(part.features, pd.DataFrame)]
+    features = (
+        pd.concat(tables, ignore_index=True)
+        if tables
+        else np.concatenate([part.features for part in parts])
+    )
+    times = [part.times for part in parts if part.times is not None]
+    entities = None
+    if any(part.entities is not None for part in parts):
+        # Each domain numbers its own entities, so the numbers are interleaved to stay apart.
+        own = (np.arange(len(p.labels)) if p.entities is None else p.entities for p in parts)
+        entities = np.concatenate([each * len(parts) + i for i, each in enumerate(own)])
+    return Rows(
+        features, labels, entities, np.concatenate(times) if len(times) == len(parts) else None
+    )
 
 
 def _source(domain: Domain, target: Domain) -> Domain:

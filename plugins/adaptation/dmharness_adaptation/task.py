@@ -15,7 +15,7 @@ from dmharness import hookimpl, metrics
 from dmharness.contracts.data import UNLABELLED, Data
 from dmharness.contracts.method import Conditions, Need
 from dmharness.contracts.task import Batch, Measured, Metrics, Predictions, Problem, Split, Task
-from dmharness.data.splitting import encoded_splits, validation_mask
+from dmharness.data.splitting import encoded_splits, hold_out
 from dmharness.evaluation.scores import classification_metrics, constant_predictor
 from dmharness.records import Column
 
@@ -114,7 +114,7 @@ class Adaptation(Task):
     def prepare(self, data: Data, seed: int, validation_fraction: float) -> Problem:
         chosen = choose(data, self.options.sources, self.options.target)
         sources, target = chosen.sources, chosen.target
-        masks = [validation_mask(s.train.labels, validation_fraction, seed) for s in sources]
+        masks = [hold_out(s.train, s.train.labels, validation_fraction, seed) for s in sources]
         numbers = np.arange(len(sources))
         groups = (
             numbers.repeat([len(source.train.labels) for source in sources]),
@@ -124,7 +124,8 @@ class Adaptation(Task):
             pooled(sources), np.concatenate(masks), groups=groups
         )
         # Stratifying the target's split would let its labels shape training.
-        held_out = validation_mask(np.zeros_like(target.train.labels), validation_fraction, seed)
+        unstratified = np.zeros_like(target.train.labels)
+        held_out = hold_out(target.train, unstratified, validation_fraction, seed)
         (target_train, target_validation, target_test), _ = encoded_splits(
             target, held_out, groups=len(sources), encoder=encoder
         )

@@ -33,6 +33,7 @@ class Calibration(Task):
 
     name = "calibration"
     replayable = True
+    source_only = True
     columns = Judge(Probabilities()).columns()
     references: ClassVar = Judge(Probabilities()).references()
 

@@ -14,6 +14,7 @@ from dmharness.contracts.method import Cloud, Conditions, Need, Setup
 from dmharness.contracts.objective import Objective
 from dmharness.contracts.task import Batch, Measured, Metrics, Predictions, Problem, Task
 from dmharness.data.groups import form_groups, require_rows
+from dmharness.data.indicators import one_hot_siblings
 from dmharness.data.splitting import encoded_splits, validation_mask
 from dmharness.errors import DataError
 from dmharness.evaluation.scores import classification_metrics, constant_predictor
@@ -33,6 +34,7 @@ class Fairness(Task):
 
     name = "fairness"
     replayable = True
+    source_only = True
     columns = (ACCURACY, DP_RATIO, GAPS["demographic_parity"])
     references: ClassVar = {
         "constant": "Always predicts the majority class.",
@@ -104,15 +106,17 @@ class Fairness(Task):
             within = train.labels == label, test.labels == label
             require_rows(groups, held_out, within, f" of the class '{data.classes[label]}'")
 
-        blind = Domain(
-            data.source.name, *(_without(groups.columns, rows) for rows in (train, test))
-        )
+        siblings = _siblings(groups.columns, train)
+        hidden = [*groups.columns, *siblings]
+        blind = Domain(data.source.name, *(_without(hidden, rows) for rows in (train, test)))
         splits, encoder = encoded_splits(blind, held_out, groups=(groups.train, groups.test))
         fitted, validation, tested = (
             replace(split, strata=strata.of_rows(split.labels, split.groups, len(groups.names)))
             for split in splits
         )
-        return Problem(fitted, validation, tested, classes, groups.names, encoder=encoder)
+        return Problem(
+            fitted, validation, tested, classes, groups.names, encoder=encoder, left_out=siblings
+        )
 
     def clouds(self, batch: Batch) -> Conditions:
         if self.options.site == "latent":
@@ -161,6 +165,18 @@ class Fairness(Task):
 
     def _strata(self, classes: int) -> Strata:
         return Strata(self.options.criterion, classes)
+
+
+def _siblings(sensitive: Sequence[str], rows: Rows) -> dict[str, str]:
+    """The other columns of a one-hot attribute, which would hand the group to the model."""
+    assert isinstance(rows.features, pd.DataFrame), "groups were formed from it"
+    columns = {str(header): values for header, values in rows.features.items()}
+    return {
+        sibling: f"a one-hot sibling of the sensitive column '{name}'"
+        for name in sensitive
+        for sibling in one_hot_siblings(columns, name, columns[name])
+        if sibling not in sensitive
+    }
 
 
 def _without(columns: Sequence[str], rows: Rows) -> Rows:
