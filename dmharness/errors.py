@@ -20,6 +20,10 @@ class PluginError(UserError):
     """A plugin that the run needs is broken or ambiguous."""
 
 
+class PredictionWarning(UserWarning):
+    """A saved model has answered, but there is a reason to doubt its answers."""
+
+
 def suggest(name: object, valid: Iterable[str]) -> str:
     """A sentence with the valid name nearest to `name`, and the other choices."""
     choices = sorted(valid)

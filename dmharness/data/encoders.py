@@ -20,6 +20,8 @@ Reader = Callable[[Positions], NDArray[Any]]
 
 VALUES_PER_BLOCK = 1 << 17
 """Few enough to stay in a CPU's cache."""
+TAIL = 4.0
+"""The most that a ramp goes on past its end."""
 
 
 def blocks(count: int, width: int) -> list[slice]:
@@ -30,7 +32,11 @@ def blocks(count: int, width: int) -> list[slice]:
 
 @dataclass(frozen=True, eq=False)
 class Encoder(ABC):
-    """Turns features into a model's float32 inputs. Each row is encoded by itself."""
+    """Turns features into a model's float32 inputs. Each row is encoded by itself.
+
+    Beside what the encoding needs, `arrays` describe the rows that it was fitted on: their number
+    (`rows`), and for each column its `low` and `high` end and its `missing_share`.
+    """
 
     arrays: Mapping[str, Any]
 
@@ -63,7 +69,10 @@ class Encoder(ABC):
 
 @dataclass(frozen=True, eq=False)
 class ArrayEncoder(Encoder):
-    """Images and embeddings, standardised as a whole. `fill` stands in for a missing value."""
+    """Arrays, standardised by a `mean` and a `deviation`, of each column or of all together.
+
+    `fill` stands in for a missing value.
+    """
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -90,6 +99,10 @@ class TableEncoder(Encoder):
     The sources of a row are its C columns, a category being its position in the column's list, and
     then C flags that say whether each was missing and so took the value of `fill`. A ramp rises
     from 0 at `start` to 1 at `start + span`. An indicator is 1 if `above < source <= up_to`.
+
+    A column's outermost ramps, at `tail_ramp`, go on past the training range, so that values out
+    there keep their order. `tail_floor` and `tail_ceiling` are 0 on a side without a tail, and
+    otherwise infinite.
     """
 
     columns: Mapping[str, tuple[str, ...] | None]
@@ -134,8 +147,14 @@ class TableEncoder(Encoder):
         ramps /= fitted["span"]
         compared = sources[fitted["indicator_source"]]
         indicators = (compared > fitted["above"]) & (compared <= fitted["up_to"])
-        ramps = library.asarray(ramps.clip(0, 1), dtype=library.float32)
-        inputs = library.concatenate([ramps, indicators])
+        tails, clipped = fitted["tail_ramp"], ramps.clip(0, 1)
+        excess = (ramps[tails] - clipped[tails]).clip(fitted["tail_floor"], fitted["tail_ceiling"])
+        if library is not np or excess.any():  # a GPU would have to wait for the answer
+            # The curve starts with the ramp's slope and flattens slowly, so an outlier cannot
+            # swamp the other inputs. Square roots round alike in every library.
+            root = library.sqrt(library.sqrt(1 + abs(excess)))
+            clipped[tails] += library.sign(excess) * (TAIL - TAIL / root)
+        inputs = library.concatenate([library.asarray(clipped, dtype=library.float32), indicators])
         inputs -= fitted["centre"]
         return inputs.T
 

@@ -30,6 +30,10 @@ MOST_NUMERIC_INPUTS = 512
 FEWEST_CATEGORIES, MOST_CATEGORIES = 16, 256
 MOST_CATEGORY_INPUTS = 2048
 """Likewise, unless that leaves one with less than FEWEST_CATEGORIES."""
+FEWEST_EMBEDDED = 32
+MOST_SCALE_RATIO = 100
+
+Floats = NDArray[np.float64]
 
 
 @dataclass
@@ -40,10 +44,14 @@ class _Inputs:
     ramps: list[tuple[float, float]] = field(default_factory=list)  # start, span
     indicators: list[tuple[float, float]] = field(default_factory=list)  # above, up to
     categories: tuple[str, ...] | None = None
+    low: float = -np.inf
+    high: float = np.inf
+    pooled_share: float = 0.0
+    """Of the rows, those whose category is too rare to have an indicator."""
 
 
 def fit_encoder(rows: Rows, training: NDArray[np.bool_]) -> Encoder:
-    """Tables become centred ramps, steps and indicators. Arrays are standardised as a whole.
+    """Tables become centred ramps, steps and indicators. Arrays are standardised.
 
     Rows outside `training` only size the encoding, by adding inputs that are always 0: the seeds
     of a stack split the rows differently, yet must agree on the width.
@@ -60,23 +68,50 @@ def fit_encoder(rows: Rows, training: NDArray[np.bool_]) -> Encoder:
 
 def _fit_array(features: NDArray[Any], sample: Positions) -> ArrayEncoder:
     parts = [sample[block] for block in blocks(len(sample), features[0].size)]
-    counts, sums = np.zeros((2, *features.shape[1:]))
+    counts, sums, squares = np.zeros((3, *features.shape[1:]))
+    low, high = np.full((2, *features.shape[1:]), np.nan)
     for part in parts:
         values = features[part]
         known = np.isfinite(values)
         counts += known.sum(0)
         sums += values.sum(0, dtype=np.float64, where=known)
-    count = max(counts.sum(), 1)
-    mean = sums.sum() / count
-    offsets = (features[part] - mean for part in parts)
-    variance = sum(np.square(each).sum(where=np.isfinite(each)) for each in offsets) / count
-    fitted = {
-        "fill": np.where(counts, sums / np.maximum(counts, 1), mean),
-        "mean": [mean],
-        "deviation": [np.sqrt(variance) or 1.0],
-    }
+        low, high = np.fmin(low, np.fmin.reduce(values)), np.fmax(high, np.fmax.reduce(values))
+    total = max(counts.sum(), 1)
+    mean = sums.sum() / total
+    means = np.where(counts, sums / np.maximum(counts, 1), mean)
+    for part in parts:
+        offsets = features[part] - means
+        squares += np.square(offsets).sum(0, where=np.isfinite(offsets))
+    deviations = np.sqrt(squares / np.maximum(counts, 1))
+
+    fitted = {"fill": means, "missing_share": 1 - counts / len(sample), "rows": [len(sample)]}
+    if features.ndim > 2 or _is_an_embedding(means, deviations, high - low):
+        variance = (squares + counts * np.square(means - mean)).sum() / total
+        fitted |= {"mean": [mean], "deviation": [np.sqrt(variance) or 1.0]}
+        low, high = (np.fmin.reduce(low, None)[None], np.fmax.reduce(high, None)[None])
+    else:
+        # A constant column has taught the model nothing, so its input stays 0.
+        fitted |= {"mean": means, "deviation": np.where(high > low, deviations, np.inf)}
+    fitted |= {"low": low, "high": high}
     dtype = np.result_type(features.dtype, np.float32)
     return ArrayEncoder({name: np.asarray(value, dtype) for name, value in fitted.items()})
+
+
+def _is_an_embedding(means: Floats, deviations: Floats, ranges: Floats) -> bool:
+    """Whether there are many columns on one scale, so that distances between rows have a meaning.
+
+    The more columns, the more their scales may differ: principal components fade, and language
+    models have a few very large dimensions.
+    """
+    varying = ranges > 0
+    if len(ranges) < FEWEST_EMBEDDED or not varying.any():
+        return False
+    means, deviations, ranges = means[varying], deviations[varying], ranges[varying]
+    tolerance, usual = min(len(varying) / 4, MOST_SCALE_RATIO), np.median(ranges)
+    reach = ranges + np.abs(means - np.median(means))
+    # A pixel in a corner has a small range because it is rarely lit, not because of its unit.
+    dense = deviations > ranges / 10
+    return bool(reach.max() < tolerance * usual and (ranges[dense] > usual / tolerance).all())
 
 
 def _fit_table(frame: pd.DataFrame, labels: NDArray[Any], sample: Positions) -> TableEncoder:
@@ -91,27 +126,45 @@ def _fit_table(frame: pd.DataFrame, labels: NDArray[Any], sample: Positions) -> 
     share = min(affordable, MOST_CATEGORY_INPUTS) // max(frame.shape[1] - numeric, 1)
     kept = min(max(share, FEWEST_CATEGORIES), MOST_CATEGORIES)
 
-    columns, ramp_rows, indicator_rows, fill = {}, [], [], []
+    ramp_rows: list[tuple[float, ...]] = []
+    columns, indicator_rows, tail_rows, profile = {}, [], [], []
     for source, (name, column) in enumerate(frame.items()):
         if column.dtype.kind in "iuf":
             inputs = _numeric(numbers(column), labels, sample, ramps, steps)
         else:
             inputs = _categorical(column, sample, kept)
         columns[str(name)] = inputs.categories
-        fill.append(inputs.fill)
+        missing_share = column.iloc[sample].isna().mean() if column.hasnans else 0.0
+        profile.append((inputs.fill, inputs.low, inputs.high, missing_share, inputs.pooled_share))
+        last = sum(span < np.inf for _, span in inputs.ramps) - 1
+        tail_rows += [
+            (len(ramp_rows) + end, -np.inf if end == 0 else 0, np.inf if end == last else 0)
+            for end in range(last + 1)
+            if end in (0, last)
+        ]
         ramp_rows += [(source, *ramp) for ramp in inputs.ramps]
         indicator_rows += [(source, *indicator) for indicator in inputs.indicators]
         if column.hasnans:
-            seen = column.iloc[sample].hasnans
-            indicator_rows.append((frame.shape[1] + source, 0 if seen else np.inf, np.inf))
+            indicator_rows.append((frame.shape[1] + source, 0 if missing_share else np.inf, np.inf))
     if len(columns) < frame.shape[1]:
         raise DataError("two columns have the same name")
     if not ramp_rows and not indicator_rows:
         raise DataError("every column is constant, so there is nothing to predict from")
 
-    ramp, indicator = (np.reshape(rows, (-1, 3, 1)) for rows in (ramp_rows, indicator_rows))
+    ramp, indicator, tail = (
+        np.reshape(rows, (-1, 3, 1)) for rows in (ramp_rows, indicator_rows, tail_rows)
+    )
+    fill, low, high, missing_shares, pooled_shares = np.array(profile, dtype=np.float64).T
     arrays = {
-        "fill": np.array(fill, dtype=np.float64)[:, None],
+        "rows": np.array([len(sample)]),
+        "low": low,
+        "high": high,
+        "missing_share": missing_shares,
+        "pooled_share": pooled_shares,
+        "fill": fill[:, None],
+        "tail_ramp": tail[:, 0, 0].astype(np.int64),
+        "tail_floor": tail[:, 1].astype(np.float64),
+        "tail_ceiling": tail[:, 2].astype(np.float64),
         "ramp_source": ramp[:, 0, 0].astype(np.int64),
         "start": ramp[:, 1].astype(np.float64),
         "span": ramp[:, 2].astype(np.float64),
@@ -142,6 +195,8 @@ def _numeric(
     cuts = thresholds(known, labels[sample], steps)
     return _Inputs(
         fill=ordered[len(ordered) // 2],
+        low=ordered[0],
+        high=ordered[-1],
         ramps=_padded([*zip(edges[:-1], np.diff(edges), strict=True)], ramps, (0, np.inf)),
         indicators=_padded([(cut, np.inf) for cut in cuts], steps, (np.inf, np.inf)),
     )
@@ -169,7 +224,8 @@ def _categorical(column: "pd.Series[Any]", sample: Positions, most: int) -> _Inp
     commonest = sorted((-count, name.casefold(), name) for count, name in counted)[:width]
     kept = tuple(name for _, name in sorted({each[1:] for each in commonest}))
     indicators = _padded([(code - 1, code) for code in range(len(kept))], width, (np.inf, np.inf))
-    return _Inputs(fill=-1, indicators=indicators, categories=kept)
+    pooled = (fitted.sum() + sum(minus_count for minus_count, *_ in commonest)) / len(sample)
+    return _Inputs(fill=-1, indicators=indicators, categories=kept, pooled_share=pooled)
 
 
 def _padded(

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -64,8 +65,9 @@ def _digest_of_rows(rows: Rows) -> bytes:
         layout = (layout, list(features), list(features.select_dtypes("number")))
         features = pd.util.hash_pandas_object(features, index=False).to_numpy()
     digest = hashlib.sha256(repr(layout).encode())
-    for array in (features, rows.labels):
-        digest.update(np.ascontiguousarray(array).data)
+    for array in (features, rows.labels, rows.entities, rows.times):
+        if array is not None:
+            digest.update(np.ascontiguousarray(array).data)
     return digest.digest()
 
 
@@ -187,10 +189,14 @@ def _load(dataset: type[Dataset], copies: list[_Copy], say: Callable[[str], None
     except Exception as error:
         cause = describe_failure(error)
         raise DataError(f"The dataset {dataset.name} failed to load: {cause}") from error
-    files = [copy.record for copy in copies]
-    if isinstance(loader, OwnDataset):
-        files = loader.file_records()
-        say("\n".join(loader.summary))
-    record = DatasetRecord(credit=dataset.credit, fingerprint=digest, files=files)
+    described: dict[str, Any] = {"files": [copy.record for copy in copies]}
+    if isinstance(loader, OwnDataset) and (understood := loader.understood):
+        say("\n".join(understood.summary))
+        described = {
+            "files": loader.file_records(),
+            "left_out": understood.left_out,
+            "notes": understood.notes,
+        }
+    record = DatasetRecord(credit=dataset.credit, fingerprint=digest, **described)
     # A new object each time, because workers keep what they prepared by the identity of the data.
     return LoadedDataset(replace(data), record)

@@ -1,6 +1,7 @@
 """A saved model, opened for use."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,15 +13,21 @@ from numpy.typing import ArrayLike, NDArray
 from safetensors.numpy import load as load_tensors
 
 from dmharness.data.encoders import ArrayEncoder, Encoder, Features, TableEncoder
-from dmharness.data.own.inputs import read_array_inputs, read_table_inputs, stated_reading
+from dmharness.data.own.entry import ArrowStream
+from dmharness.data.own.names import tidy
+from dmharness.data.own.schema import Schema
+from dmharness.data.own.sources import plain
 from dmharness.deployment import stored
+from dmharness.deployment.drift import Drift
+from dmharness.deployment.migration import from_format_1
 from dmharness.deployment.network import Floats, Network
-from dmharness.errors import DataError, PluginError, UserError
+from dmharness.errors import DataError, PluginError, PredictionWarning, UserError
 
 if TYPE_CHECKING:
     from dmharness.registry import Addable
 
-Source = str | os.PathLike[str] | pd.DataFrame | ArrayLike
+Source = str | os.PathLike[str] | pd.DataFrame | ArrowStream | ArrayLike
+Say = Callable[[str], object]
 Doubles = NDArray[np.float64]
 
 PROBE_TOLERANCE = 0.02
@@ -44,12 +51,15 @@ def load(
 
 
 class SavedModel:
-    """Each method takes a DataFrame, an array or the path of a file, and answers for every row."""
+    """Each method takes a table, an array or the path of a file, and answers for every row.
+
+    It gives a `PredictionWarning` if the rows are unlike the training data, if part of a file was
+    left out, or if the model did not meet its requirement.
+    """
 
     def __init__(
         self, folder: Path, add: "Sequence[Addable]" = (), keys: Mapping[str, Any] | None = None
     ) -> None:
-        self._stated = stated_reading(keys or {})
         model, self.provenance = stored.read(folder)
         description, tensors = model.description, load_tensors(model.tensors)
         arrays, weights = (
@@ -61,11 +71,14 @@ class SavedModel:
         self.classes = _typed(self.class_names)
         """What `predict` chooses from, in the order of the columns of `predict_proba`."""
         self.temperature: float = description["temperature"]
-        self._label_scale, self._reading = description["label_scale"], description["reading"]
+        self._label_scale, schema = description["label_scale"], description["reading"]
+        if model.format == 1:
+            schema, arrays = from_format_1(description, arrays)
         self._encoder: Encoder = ArrayEncoder(arrays)
         if (columns := description["columns"]) is not None:
             kinds = {name: None if kept is None else tuple(kept) for name, kept in columns.items()}
             self._encoder = TableEncoder(arrays, kinds)
+        self._schema = Schema.restored(schema, self._encoder).with_keys(keys or {})
         self._network = Network(weights, description["options"], self._encoder.shape, add)
 
         expected = weights["probe_logits"]
@@ -82,7 +95,7 @@ class SavedModel:
     @property
     def columns(self) -> tuple[str, ...]:
         """Those that a table must have. Empty for a model of arrays or images."""
-        return tuple(self._encoder.columns) if isinstance(self._encoder, TableEncoder) else ()
+        return tuple(self._schema.columns)
 
     def predict(self, data: Source) -> NDArray[Any]:
         """The likeliest class [n], or for a regression the mean of the forecast."""
@@ -103,29 +116,37 @@ class SavedModel:
 
     def transform(self, data: Source) -> Floats:
         """The latent [n, width]: the representation on which the groups were matched."""
-        latents = [latent for latent, _ in self._outputs(self.read(data)[0])]
+        doubts: list[str] = []
+        outputs = self._outputs(self.read(data, doubts.append)[0], doubts.append)
+        latents = [latent for latent, _ in outputs]
+        _warn(doubts, stacklevel=2)
         return np.concatenate([np.empty((0, self._network.latent_width), np.float32), *latents])
 
-    def read(
-        self, data: Source, say: Callable[[str], object] = lambda note: None
-    ) -> tuple[Features, Sequence[str] | None]:
-        """The features as the model's own data was read, and for a folder, the images' names."""
-        as_given = isinstance(data, str | os.PathLike | pd.DataFrame)
-        source: Any = data if as_given else np.asarray(data)
-        if not as_given and source.ndim < 2:
+    def read(self, data: Source, say: Say) -> tuple[Features, Sequence[str] | None]:
+        """The features as the model's own data was read, and for a folder, the images' names.
+
+        There is a row for each of the source's, in order. `say` is told what was left out.
+        """
+        given = plain(data)
+        if not isinstance(given, Path) and len(given.shape) < 2:
             raise DataError(
                 "Give a DataFrame, a path, or an array of the shape [rows, features]: not this "
                 f"{type(data).__name__}."
             )
-        if isinstance(self._encoder, TableEncoder):
-            return read_table_inputs(
-                source, self._encoder.columns, self._reading, self._stated, say
-            ), None
-        return read_array_inputs(source, self._encoder.shape, self._reading, self._stated)
+        if not isinstance(given, Path) and not self._schema.columns:
+            given = np.asarray(given)
+        table = self._schema.open(given)
+        for note in table.notes:
+            say(f"{table.origin}: {note}")
+        features = self._schema.features(table)
+        if isinstance(features, dict):
+            return pd.DataFrame(features, index=pd.RangeIndex(len(table)), copy=False), None
+        names = [tidy(file.relative_to(given).as_posix()) for file in table.files or ()]
+        return features, names or None
 
-    def forecast_blocks(self, features: Features) -> Iterator[Doubles]:
+    def forecast_blocks(self, features: Features, say: Say) -> Iterator[Doubles]:
         """Probabilities, or a mean and a deviation, for one run of rows after another."""
-        for _, single in self._outputs(features):
+        for _, single in self._outputs(features, say):
             # With rows along the last axis, a sum over a few classes vectorises.
             logits = np.array(single.T, dtype=np.float64, order="C")
             if self.class_names:
@@ -137,14 +158,30 @@ class SavedModel:
                 yield np.column_stack([centre + scale * logits[0], deviation])
 
     def _forecasts(self, data: Source) -> Doubles:
-        nothing = np.empty((0, len(self.class_names) or 2))
-        return np.concatenate([nothing, *self.forecast_blocks(self.read(data)[0])])
+        doubts: list[str] = []
+        blocks = list(self.forecast_blocks(self.read(data, doubts.append)[0], doubts.append))
+        _warn(doubts, stacklevel=3)
+        return np.concatenate([np.empty((0, len(self.class_names) or 2)), *blocks])
 
-    def _outputs(self, features: Features) -> Iterator[tuple[Floats, Floats]]:
+    def _outputs(self, features: Features, say: Say) -> Iterator[tuple[Floats, Floats]]:
+        if self.provenance.get("requirement_met") is False:
+            say(
+                "This model did not meet the requirement of its table. It was saved as the nearest "
+                "miss: see its leaderboard before you rely on it."
+            )
+        drift = Drift(self._encoder)
         read, size = self._encoder.reader(features), self._network.block_rows
         for start in range(0, len(features), size):
-            rows = np.arange(start, min(start + size, len(features)))
-            yield self._network(self._encoder.expand(read(rows)))
+            values = read(np.arange(start, min(start + size, len(features))))
+            drift.observe(values)
+            yield self._network(self._encoder.expand(values))
+        for finding in drift.findings():
+            say(f"The input is unlike the training data: {finding}.")
+
+
+def _warn(doubts: Sequence[str], stacklevel: int) -> None:
+    for doubt in doubts:
+        warnings.warn(doubt, PredictionWarning, stacklevel=stacklevel + 1)
 
 
 def _typed(names: Sequence[str]) -> NDArray[Any]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dmharness.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KIND = "dmharness model"
 DESCRIPTION_FILE = "model.json"
 TENSORS_FILE = "model.safetensors"
@@ -24,6 +24,7 @@ class Stored:
     description: dict[str, Any]
     """Empty if the task gave no encoder, so that there is nothing to predict with."""
     tensors: bytes
+    format: int = FORMAT_VERSION
 
     def pack(self) -> bytes:
         return json.dumps(self.description).encode() + b"\n" + self.tensors
@@ -40,7 +41,7 @@ class Stored:
 
     def document(self, provenance: dict[str, Any]) -> str:
         """The text of DESCRIPTION_FILE."""
-        parts = {"kind": KIND, "format": FORMAT_VERSION, "provenance": provenance}
+        parts = {"kind": KIND, "format": self.format, "provenance": provenance}
         parts |= {"model": self.description, "sha256": self.checksum}
         return json.dumps(parts, indent=1, allow_nan=False) + "\n"
 
@@ -72,7 +73,7 @@ def read(folder: Path) -> tuple[Stored, dict[str, Any]]:
             f"{path} has format {version}, newer than the {FORMAT_VERSION} "
             "that this dmharness reads. Upgrade dmharness."
         )
-    stored = Stored(document.get("model", {}), _read(folder / TENSORS_FILE))
+    stored = Stored(document.get("model", {}), _read(folder / TENSORS_FILE), version)
     if stored.checksum != document.get("sha256"):
         raise damaged(
             folder, f"{DESCRIPTION_FILE} and {TENSORS_FILE} were changed, or do not belong together"

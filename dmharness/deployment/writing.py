@@ -3,26 +3,24 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from dmharness.deployment.model import SavedModel, Source
+from dmharness.deployment.model import SavedModel, Say, Source
 
 BLOCKS_PER_CHUNK = 128
 _FORMULA = re.compile(r"[=@\t\r]|[-+](?!$|(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$)")
 """How a cell starts that a spreadsheet would evaluate. A signed number is no formula."""
 
 
-def csv_chunks(
-    model: SavedModel, data: Source, say: Callable[[str], object] = lambda note: None
-) -> Iterator[bytes]:
+def csv_chunks(model: SavedModel, data: Source, say: Say = lambda note: None) -> Iterator[bytes]:
     """The header, and then a line for each row. Bad data is refused before the first chunk."""
     features, files = model.read(data, say)
-    blocks = model.forecast_blocks(features)
+    blocks = model.forecast_blocks(features, say)
     taken = list(islice(blocks, BLOCKS_PER_CHUNK))
     titles = [f"probability_{name}" for name in model.class_names] or ["deviation"]
     header = ["prediction", *titles, *([] if files is None else ["file"])]

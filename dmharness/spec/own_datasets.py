@@ -11,7 +11,7 @@ from typing import Literal, get_origin
 from dmharness.contracts.data import Dataset
 from dmharness.contracts.options import Options
 from dmharness.data.own.dataset import own_dataset
-from dmharness.data.own.entry import IN_MEMORY, OwnData
+from dmharness.data.own.entry import COMPRESSED, IN_MEMORY, OwnData
 
 LONGEST_NAME = 40
 
@@ -39,7 +39,8 @@ class OwnDatasets:
         return dataset
 
     def _new_name(self, entry: OwnData) -> str:
-        stem = entry.name or (entry.file.stem if isinstance(entry.file, Path) else "")
+        file = entry.file if isinstance(entry.file, Path) else Path()
+        stem = entry.name or (Path(file.stem) if file.suffix.lower() in COMPRESSED else file).stem
         letters = "".join(
             c for c in unicodedata.normalize("NFKD", stem) if not unicodedata.combining(c)
         )

@@ -169,7 +169,7 @@ class _Planner:
         return _Row(label, method, section.resolve(stated_in(entry.model_extra, path)), path)
 
     def _tables(self, rows: int) -> list[Table]:
-        # A wrong top-level value is reported as wrong, even where every task overrides it.
+        # A wrong top-level value is an error even where every task overrides it.
         for name, section in self._shared_sections(()).items():
             section.resolve(stated_in(getattr(self.spec, name), (name,)))
 
@@ -178,15 +178,16 @@ class _Planner:
         seen: dict[str, KeyPath] = {}
         for index, entry in enumerate(self.spec.tasks):
             path = ("tasks", index)
-            for task_name in Stated(entry.task, (*path, "task")).each():
-                task = self._look_up(self.registry.tasks, task_name)
+            named = Stated(entry.task, (*path, "task")).each()
+            tasks = [self._look_up(self.registry.tasks, name) for name in named]
+            self._refuse_unused_target(tasks, entry, path)
+            for task in tasks:
                 room = MAX_CELLS // rows - len(tables)
                 for table, values in self._multiply(task, entry, path, room):
                     advice = f"{task.name} on {table.dataset.name} has the same settings twice."
                     self._refuse_repeat(seen, table_identity(table), path, "table", advice)
                     tables.append(table)
                     stated.append(values)
-        self._refuse_overridden_keys()
         names = table_names(tables)
         keys = stated_keys(dict(zip(names, stated, strict=True)), self.source)
         return [
@@ -194,12 +195,14 @@ class _Planner:
             for table, name in zip(tables, names, strict=True)
         ]
 
-    def _refuse_overridden_keys(self) -> None:
-        for section in self._shared_sections(()):
-            for key in getattr(self.spec, section):
-                if all(key in getattr(entry, section) for entry in self.spec.tasks):
-                    place = self.source.locate((section, key))
-                    raise no_effect(place, f"{section}.{key}", "every task entry states its own")
+    def _refuse_unused_target(
+        self, tasks: Sequence[type[Task]], entry: TaskEntry, path: KeyPath
+    ) -> None:
+        for dataset in Stated(entry.dataset, (*path, "dataset")).each():
+            has_target = isinstance(dataset.value, OwnData) and dataset.value.target is not None
+            if has_target and all(task.source_only for task in tasks):
+                cause = f"{tasks[0].name} reads only `file`, and scores on `test` if that is given"
+                raise no_effect(self.source.locate((*dataset.path, "target")), "target", cause)
 
     def _shared_sections(self, path: KeyPath) -> dict[str, Section[Any]]:
         return {

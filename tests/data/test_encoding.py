@@ -49,8 +49,19 @@ def test_unseen_categories_and_values_stay_in_bounds(rows):
     encode = fit_encoder(rows, np.arange(2000) >= 400)
     new = pd.DataFrame({"amount": [-1e30, -1e30, 1e30], "kind": ["rare", "z", "a"], "constant": 6})
     encoded = encode(new)
-    assert abs(encoded).max() <= 1
+    assert abs(encoded).max() <= 5
     assert (encoded[0] == encoded[1]).all()
+
+
+@pytest.mark.parametrize("distinct", [2, 3, 500])
+@pytest.mark.parametrize("side", [-1, 1])
+def test_values_beyond_the_training_range_keep_their_order(distinct, side):
+    frame = pd.DataFrame({"x": np.arange(500) % distinct / (distinct - 1)})
+    encode = fit_encoder(Rows(frame, np.arange(500) % 2), np.ones(500, bool))
+    beyond = 0.5 + side * (0.5 + np.r_[0, np.geomspace(1e-3, 1e6, 200)])
+    steps = side * np.diff(encode(pd.DataFrame({"x": beyond})).astype(float), axis=0)
+    assert (steps >= 0).all()
+    assert (steps.sum(1) > 0).all()
 
 
 @pytest.mark.parametrize("row", [0, 1999], ids=["held out", "training"])
@@ -135,12 +146,23 @@ def test_few_rows_get_few_inputs(count, columns, most):
     assert 2 * columns <= encoded(frame).shape[1] <= most
 
 
-def test_an_array_is_standardised_as_a_whole_and_its_gaps_filled():
-    array = np.random.default_rng(0).normal([0, 10], 3, (500, 2)).astype(np.float32)
+@pytest.mark.parametrize(
+    ("scales", "axis"),
+    [
+        ([1, 3], 0),
+        ([2e4, *[1] * 63], 0),
+        ([1e-4, *[1] * 299], 0),
+        (np.linspace(1, 3, 64), None),
+        (np.geomspace(1, 0.01, 384), None),
+    ],
+    ids=["narrow", "one large", "one small", "embedding", "principal components"],
+)
+def test_columns_are_scaled_one_by_one_unless_they_are_an_embedding(scales, axis):
+    array = np.random.default_rng(0).normal(scales, scales, (500, len(scales))).astype(np.float32)
     array[::5, 1] = np.nan
     filled = np.where(np.isnan(array), np.nanmean(array, 0), array)
-    expected = (filled - np.nanmean(array)) / np.nanstd(array)
-    assert encoded(array) == pytest.approx(expected, abs=1e-5)
+    expected = (filled - np.nanmean(array, axis)) / np.nanstd(array, axis)
+    assert encoded(array) == pytest.approx(expected, abs=1e-4)
     array[7, 0] = np.inf
     with pytest.raises(DataError, match="infinite"):
         encoded(array)

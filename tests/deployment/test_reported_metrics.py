@@ -123,7 +123,8 @@ def test_adaptation_of_a_table(train, loans, tmp_path):
 def test_adaptation_of_arrays_and_images(train, recommend, dataset, tmp_path, name):
     recommend("vaub")
     task = {"task": "adaptation", "dataset": name, "train": {"steps": 5}}
-    folder = train(tmp_path / "out", task, ["vaub"], seeds=1, model={"channels": [4], "latent": 4})
+    model = {"latent": 4} | ({} if name == "shifted" else {"channels": [4]})
+    folder = train(tmp_path / "out", task, ["vaub"], seeds=1, model=model)
     data, row = dataset(name), reported(folder)
     np.savez(tmp_path / "new.npz", x=data.target.test.features)
     labels = np.array(data.classes)[data.target.test.labels]

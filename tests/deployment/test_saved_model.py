@@ -15,6 +15,9 @@ from dmharness.cli import app
 from dmharness.deployment.writing import csv_chunks
 from dmharness.errors import DataError, UserError
 
+# The model of format 1 missed its requirement, and says so at every prediction.
+pytestmark = pytest.mark.filterwarnings("ignore::dmharness.errors.PredictionWarning")
+
 
 @pytest.fixture(scope="module")
 def model(format_1):
@@ -35,6 +38,14 @@ def test_the_first_format_still_gives_its_answers(model, format_1):
     assert (model.predict(format_1 / "answers.csv") == stored["prediction"]).all()
     expected = stored[["probability_no", "probability_yes"]].to_numpy()
     assert model.predict_proba(stored) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["table", "pixels", "pictures"])
+def test_the_first_format_still_reads_units_dates_codes_and_images_as_it_did(format_1, name):
+    folder = format_1.with_name("format-1-own") / name
+    latents = dmharness.load(folder).transform(next(folder.glob("new*")))
+    expected = np.array(json.loads((folder / "latents.json").read_text()))
+    assert latents == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_row_gets_the_same_answer_in_any_company(model, rows):
@@ -73,7 +84,10 @@ def test_the_command_takes_keys_and_standard_input_and_says_what_it_skips(model,
     result = CliRunner().invoke(app, command + keys, input=text)
     meant = pd.DataFrame({"income": [1.25, None], "region": ["x", "east"], "owner": [True, False]})
     assert list(csv.reader(io.StringIO(result.stdout))) == lines(model, meant)
-    assert result.stderr == "standard input: left out 1 empty row at the end\n"
+    skipped, missed, unlike = result.stderr.splitlines()
+    assert skipped == "standard input: left out 1 empty row at the end"
+    assert missed.startswith("This model did not meet the requirement")
+    assert "in 'region', 50% are unseen" in unlike
     with pytest.raises(DataError, match="'kinds' is no key"):
         dmharness.load(format_1, keys={"kinds": {}})
 
@@ -129,7 +143,7 @@ def cut(name):
 @pytest.mark.parametrize(
     ("harm", "message"),
     [
-        (edit(lambda document: document.update(format=2)), "format 2, newer.*Upgrade"),
+        (edit(lambda document: document.update(format=3)), "format 3, newer.*Upgrade"),
         (edit(lambda document: document.pop("format")), "damaged: it states no format"),
         (edit(lambda document: document["model"]["classes"].reverse()), "were changed"),
         (edit(lambda document: document.pop("model")), "were changed"),
@@ -165,5 +179,5 @@ def test_the_command_needs_no_torch_and_lets_its_reader_leave(format_1, loans, t
         process.stdout.close()
         assert process.wait() == 0
     said = (tmp_path / "errors").read_text().splitlines()
-    assert all(line.startswith("import time:") for line in said)
+    assert all(line.startswith(("import time:", "This model did not meet")) for line in said)
     assert not {line.split("|")[-1].strip() for line in said} & {"torch", "sklearn", "numba"}

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from dmharness.contracts.data import Data, Dataset
@@ -10,18 +11,20 @@ from dmharness.data.own.entry import SOURCE_KEYS, OwnData
 from dmharness.data.own.names import tidy
 from dmharness.records import FileRecord
 
+if TYPE_CHECKING:
+    from dmharness.data.own.assembly import Understood
+
 
 class OwnDataset(Dataset):
     credit = "your own data"
 
     def __init__(self) -> None:
-        self.summary: list[str] = []
-        """What `load` understood."""
+        self.understood: Understood | None = None
 
     def load(self, paths: Mapping[str, Path]) -> Data:
         from dmharness.data.own.assembly import read_own_data
 
-        data, self.summary = read_own_data(*_entries[type(self)])
+        data, self.understood = read_own_data(*_entries[type(self)])
         return data
 
     def file_records(self) -> list[FileRecord]:

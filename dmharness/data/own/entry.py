@@ -3,7 +3,7 @@
 import codecs
 import os
 from pathlib import Path, PurePath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
@@ -20,9 +20,23 @@ from pydantic import (
 from dmharness.contracts.options import Options
 from dmharness.errors import suggest
 
-IN_MEMORY = (pd.DataFrame, pd.Series, np.ndarray)
+
+@runtime_checkable
+class ArrowStream(Protocol):
+    """A table or a column of polars, pyarrow or any other library that exports Arrow data."""
+
+    def __arrow_c_stream__(self) -> object: ...
+
+
+@runtime_checkable
+class ArrowArray(Protocol):
+    def __arrow_c_array__(self) -> object: ...
+
+
+IN_MEMORY = (pd.DataFrame, pd.Series, np.ndarray, ArrowStream, ArrowArray)
 SOURCE_KEYS = ("file", "test", "target")
-Kind = Literal["numeric", "categorical", "date"]
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+Kind = Literal["numeric", "categorical", "date", "identifier"]
 
 
 def _as_text(value: object) -> object:
@@ -40,13 +54,14 @@ def _checked_source(value: Any) -> Any:
         return tuple(parts) if len(parts) == 2 else value
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
         raise ValueError(
-            "must be a path or, in Python, a DataFrame, an array or a pair (features, labels)"
+            "must be a path or, in Python, a pandas, polars or Arrow table, an array or a pair "
+            "(features, labels)"
         )
     return value
 
 
 def _checked_label(value: Any) -> Any:
-    if not isinstance(value, str | pd.Series | np.ndarray | None):
+    if not isinstance(value, (str, type(None), *IN_MEMORY)) or isinstance(value, pd.DataFrame):
         raise ValueError("must be the name of one column or, in Python, an array of labels")
     return value
 
@@ -56,7 +71,8 @@ def _for_manifest(value: Any) -> str | None:
     if isinstance(value, tuple):
         return " and ".join(str(_for_manifest(part)) for part in value)
     if isinstance(value, IN_MEMORY):
-        return f"<{type(value).__name__} of {' x '.join(map(str, value.shape))}>"
+        shape = " x ".join(map(str, getattr(value, "shape", ())))
+        return f"<{type(value).__name__}{shape and f' of {shape}'}>"
     path = PurePath(value)
     return path.name if path.anchor else path.as_posix()
 
@@ -100,6 +116,8 @@ class Reading(Options):
     kinds: dict[str, Kind] = Field(default_factory=dict)
     missing: Texts | None = None
     day_first: bool | None = None
+    first_year: Annotated[int, Field(ge=1700, le=2100)] | None = None
+    """Two-digit years lie in the hundred years that start with this one."""
     features: str | None = None
     """The array of an .npz file that holds the inputs."""
 
@@ -129,9 +147,15 @@ class OwnData(Reading):
     test: Source | None = None
     target: Source | None = None
     drop: Texts = ()
+    split_by: Texts | None = None
+    """Rows that share a value in one of these columns stay in one split. Without it, those that
+    share an identifier."""
+    time: Text | None = None
+    """A column of dates or numbers. The latest rows are tested on, and those before validate."""
     positive: Text | None = None
     regression: bool | None = None
-    test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    test_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The share of the rows that is held out for testing. Without it, 0.2."""
     image_size: Annotated[int, Field(ge=4, le=512)] | None = None
     name: str | None = None
 

@@ -1,4 +1,4 @@
-"""Tables whose cells have types: DataFrames, Parquet files and the cells of workbooks."""
+"""Tables whose cells have types: DataFrames, Arrow tables, Parquet files and workbooks."""
 
 import re
 from collections.abc import Sequence
@@ -52,6 +52,15 @@ def _flat(values: pa.ChunkedArray) -> pa.ChunkedArray:
         return pa.chunked_array([pa.array(seconds, from_pandas=True)])
     if pa.types.is_string_view(kind):
         return values.cast(pa.large_string())
+    if pa.types.is_dictionary(kind) and pa.types.is_string_view(kind.value_type):
+        plain = pa.dictionary(pa.int64(), pa.large_string())
+        chunks = [
+            pa.DictionaryArray.from_arrays(
+                chunk.indices.cast(plain.index_type), chunk.dictionary.cast(plain.value_type)
+            )
+            for chunk in values.chunks
+        ]
+        return pa.chunked_array(chunks, plain)
     try:
         if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
             return values.cast(pa.large_string())
@@ -70,6 +79,17 @@ def frame_table(frame: pd.DataFrame, origin: str, reading: Reading) -> Table:
     return table
 
 
+def arrow_table(whole: pa.Table, origin: str, reading: Reading, first_place: int = 0) -> Table:
+    check_shape(origin, whole.num_rows, whole.num_columns)
+    kept = [i for i, name in enumerate(whole.column_names) if not name.startswith("__index_level_")]
+    whole = whole.select(kept)
+    columns = [_flat(values) for values in whole.columns]
+    places = np.arange(len(whole)) + first_place
+    table = named_table(origin, whole.column_names, columns, places, reading)
+    table.place_word = "row" if first_place else "position"
+    return table
+
+
 def read_parquet(path: Path, reading: Reading) -> Table:
     from pyarrow import parquet
 
@@ -80,8 +100,18 @@ def read_parquet(path: Path, reading: Reading) -> Table:
         check_shape(origin, layout.num_rows, layout.num_columns)
         groups = map(layout.row_group, range(layout.num_row_groups))
         check_limit(origin, sum(g.total_byte_size for g in groups), MAX_BYTES, "bytes unpacked")
-        whole = file.read()
-    kept = [i for i, name in enumerate(whole.column_names) if not name.startswith("__index_level_")]
-    whole = whole.select(kept)
-    columns = [_flat(values) for values in whole.columns]
-    return named_table(origin, whole.column_names, columns, np.arange(len(whole)) + 1, reading)
+        return arrow_table(file.read(), origin, reading, first_place=1)
+
+
+def read_feather(path: Path, reading: Reading) -> Table:
+    with path.open("rb") as stream:
+        whole = pa.ipc.open_file(stream).read_all()
+    return arrow_table(whole, tidy(path.name), reading, first_place=1)
+
+
+def from_arrow(given: Any) -> pa.Table | pd.Series:
+    """What another library exports: a table, or a column under its name."""
+    values = pa.chunked_array([given] if isinstance(given, pa.Array) else given)
+    if pa.types.is_struct(values.type):
+        return pa.Table.from_arrays(values.flatten(), [field.name for field in values.type])
+    return pd.Series(_flat(values).to_pandas(), name=getattr(given, "name", None) or None)

@@ -1,12 +1,10 @@
 """The label column: classes with the user's own names, or real numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dmharness.contracts.data import UNLABELLED
@@ -15,9 +13,9 @@ from dmharness.data.own.categories import is_boolean, natural_order, read_catego
 from dmharness.data.own.entry import OwnData
 from dmharness.data.own.kinds import FEW_VALUES, measured_column
 from dmharness.data.own.limits import MAX_CLASSES, check_limit
-from dmharness.data.own.names import listed, quoted, tidy, value_key
+from dmharness.data.own.names import counted, listed, quoted, tidy, value_key
 from dmharness.data.own.numbers import read_numbers
-from dmharness.data.own.table import Cells, Floats, Mask
+from dmharness.data.own.table import Cells, Column, Floats, Mask
 from dmharness.errors import DataError, suggest
 
 ROWS_OF_A_CLASS = 5
@@ -25,11 +23,15 @@ ROWS_OF_A_CLASS = 5
 
 @dataclass(frozen=True)
 class Labels:
-    classes: tuple[str, ...]
+    column: Column
     values: NDArray[Any]
     """Indices into `classes`, or UNLABELLED. Without classes, numbers or NaN."""
     choice: str = ""
     """What was decided that the user can decide otherwise."""
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(self.column.categories)
 
     @property
     def known(self) -> Mask:
@@ -45,30 +47,45 @@ class Labels:
         return listed((f"{quoted(name)} {count:,}" for name, count in counts), FEW_VALUES)
 
 
-def absent_labels(classes: tuple[str, ...], rows: int) -> Labels:
-    return Labels(classes, np.full(rows, UNLABELLED if classes else np.nan))
+def absent_labels(column: Column, rows: int) -> Labels:
+    return Labels(column, np.full(rows, UNLABELLED if column.categories else np.nan))
 
 
-def source_labels(cells: Cells, entry: OwnData, stated_classes: bool) -> Labels:
+def with_labels_only(labels: Labels, cells: Cells) -> Labels:
+    """Takes the other rows out of the table too, before their cells can count as strays."""
+    table, known = cells.table, labels.known
+    if not known.any():
+        raise DataError(f"{table.origin}: no row has a label in {quoted(cells.name)}.")
+    if not known.all():
+        first = int(known.argmin())
+        place = quoted(table.files[first].name) if table.files else table.place(first)
+        rows = counted(int((~known).sum()), "row")
+        table.notes.append(f"left out {rows} without a label, first at {place}")
+        table.keep(known)
+    return replace(labels, values=labels.values[known])
+
+
+def fit_labels(cells: Cells, entry: OwnData, stated_classes: bool) -> Labels:
     place = f"{cells.table.origin}: the label {quoted(cells.name)}"
     if entry.regression:
-        return _real_labels(read_numbers(cells), place, entry, "")
-    column = None
+        return _real_labels(*read_numbers(cells), place, entry, "")
+    measured = None
     if entry.regression is None and not stated_classes:
-        column = measured_column(cells)
-    if column is not None and isinstance(column.values, np.ndarray):
+        measured = measured_column(cells)
+    if measured is not None:
+        column, numbers = measured
         if column.kind == "date":
             raise DataError(f"{place} holds dates. For classes, add `regression: false`.")
-        if _is_a_quantity(column.values):
+        if _is_a_quantity(numbers):
             choice = "a regression; `regression: false` would make classes of them"
-            return _real_labels(column.values, place, entry, choice)
-        cells = _without(cells, np.isnan(column.values))
+            return _real_labels(column, numbers, place, entry, choice)
+        cells = cells.without(np.isnan(numbers))  # among numbers, `-` and the like are no class
 
     advice = "Is it the right column? For numbers, add `regression: true`."
     # Spellings are not yet merged, so this only spares the work of merging millions.
     if len(cells.distinct.text) > 10 * MAX_CLASSES:
         check_limit(place, len(cells.distinct.text), MAX_CLASSES, "classes", advice)
-    values = read_categories(cells)
+    column, values = read_categories(cells, declared=stated_classes)
     names = list(values.categories)
     check_limit(place, len(names), MAX_CLASSES, "classes", advice)
     if len(names) < 2:
@@ -88,9 +105,10 @@ def source_labels(cells: Cells, entry: OwnData, stated_classes: bool) -> Labels:
             f"{place} has {len(names)} classes ({listed(map(quoted, names))}), "
             "and `positive` needs two."
         )
-    elif column is not None:
+    elif measured is not None:
         choice = "classes; `regression: true` would make numbers of them"
-    return Labels(tuple(values.categories), values.codes.astype(np.int64), choice)
+    column = replace(column, categories=list(values.categories))
+    return Labels(column, values.codes.astype(np.int64), choice)
 
 
 def _refuse_stray_classes(cells: Cells, values: pd.Categorical) -> None:
@@ -106,11 +124,11 @@ def _refuse_stray_classes(cells: Cells, values: pd.Categorical) -> None:
         )
 
 
-def further_labels(cells: Cells, classes: tuple[str, ...]) -> Labels:
+def read_labels(cells: Cells, column: Column) -> Labels:
     """Those of a test or target file, which may hold no class of its own."""
-    if not classes:
-        return Labels((), read_numbers(cells))
-    values = read_categories(cells, classes)
+    if not (classes := column.categories):
+        return Labels(*read_numbers(cells, column))
+    values = read_categories(cells, column)[1]
     unknown = values.codes >= len(classes)
     if unknown.any():
         advice = suggest(tidy(values[int(unknown.argmax())]), classes)
@@ -119,12 +137,7 @@ def further_labels(cells: Cells, classes: tuple[str, ...]) -> Labels:
             f"is not a class of the training data. {advice} If it stands for no label, add it "
             "to `missing`.",
         )
-    return Labels(classes, values.codes.astype(np.int64))
-
-
-def _without(cells: Cells, gaps: Mask) -> Cells:
-    """Among numbers, `-` and the like are no class."""
-    return Cells(cells.name, pc.if_else(pa.array(gaps), None, cells.values), cells.table)
+    return Labels(column, values.codes.astype(np.int64))
 
 
 def _is_a_quantity(numbers: Floats) -> bool:
@@ -136,19 +149,21 @@ def _is_a_quantity(numbers: Floats) -> bool:
     return bool((values % 1).any() or (len(values) > FEW_VALUES and not classes))
 
 
-def _real_labels(values: Floats, place: str, entry: OwnData, choice: str) -> Labels:
+def _real_labels(column: Column, values: Floats, place: str, entry: OwnData, choice: str) -> Labels:
     if entry.positive is not None:
         raise DataError(f"{place} holds real numbers, so none is `positive`.")
     known = values[~np.isnan(values)]
     if not len(known) or not np.ptp(known):
         raise DataError(f"{place} has {'one value only' if len(known) else 'no values'}.")
-    return Labels((), values, choice)
+    return Labels(column, values, choice)
 
 
 def _positive(values: pd.Categorical, stated: str | None, place: str) -> tuple[str, str]:
     names = {value_key(name): name for name in values.categories}
-    by_truth = {markers.truth(key): name for key, name in names.items() if is_boolean(values)}
+    by_truth = {markers.truth(key): name for key, name in names.items() if is_boolean(names)}
     if stated is not None:
+        if tidy(stated) in values.categories:
+            return tidy(stated), "as stated"
         key = value_key(stated)
         if (name := names.get(key) or by_truth.get(markers.truth(key))) is None:
             advice = suggest(tidy(stated), names.values())

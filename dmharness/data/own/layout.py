@@ -7,17 +7,22 @@ from statistics import median
 import numpy as np
 import pyarrow.compute as pc
 
+from dmharness.data.own.markers import no_number
 from dmharness.data.own.names import counted, name_key, quoted, tidy, value_key
-from dmharness.data.own.table import Expected, Mask, Table, flags, is_text
+from dmharness.data.own.table import Expected, Mask, Table, flags, is_text, matching
 
 HEAD_ROWS = 60
 """How far down the header is looked for."""
 FOOT_ROWS = 10
+ROWS_BELOW_UNITS = 50
 MOST_TITLES = 2
 """With the label's name in more rows than these and the header, it is one of its values."""
 
 _TOTAL = re.compile(r"(?i)((grand|sub) ?)?(totals?|sum|summe|gesamt|average|mean):?")
 _FOOTNOTE = re.compile(r"[#*`].*|\(.*[^\W\d].*|.*\w: .*|(\S+ ){3,}\S+")
+_DASHES = re.compile(r"[-=_\u2013\u2014]+")
+_BRACKETED = re.compile(r"\[.*\]|\(.*[^\W\d].*\)")
+_UNIT = re.compile(r"(1/)?[^\d\s.,+-][^\s,]{0,11}( [^\d\s]{1,12})?")
 
 
 def header_names(row: Sequence[object]) -> list[str]:
@@ -56,7 +61,7 @@ def _words(row: Sequence[object]) -> int:
 
 
 def trim(table: Table, header: Sequence[str], expected: Expected) -> None:
-    """Leave out nameless empty columns, repeated headers, and all that lies below the data.
+    """Leave out nameless empty columns, units, repeated headers, and all that lies below the data.
 
     An empty row among the others stays: predictions must line up with the rows of their file.
     """
@@ -77,7 +82,44 @@ def trim(table: Table, header: Sequence[str], expected: Expected) -> None:
         table.notes.append(f"left out {table.place(row)}, {what}")
     if empty[end:].any():
         table.notes.append(f"left out {counted(int(empty[end:].sum()), 'empty row')} at the end")
-    table.keep(~repeats & (np.arange(len(table)) < end))
+    kept = ~repeats & (np.arange(len(table)) < end)
+    if end > 1 and (units := _units(table, expected)) is not None:
+        table.units = units
+        table.notes.append(f"left out {table.place(0)}, a row of units")
+        kept[0] = False
+    table.keep(kept)
+
+
+def _units(table: Table, expected: Expected) -> dict[str, str] | None:
+    """If the first row is one of units or dashes, the unit of each numeric column that has one."""
+    cells = {name: values[0].as_py() for name, values in table.columns.items()}
+    if not all(isinstance(cell, str | None) for cell in cells.values()):
+        return None
+    first = {name: tidy(cell or "") for name, cell in cells.items()}
+    gaps = {value_key(marker) for marker in (*no_number(table.reading), "unknown")}
+    known = {name: expected[wanted] or () for wanted, name in table.find(expected).items()}
+    units, is_a_record = {}, False
+    for name, text in first.items():
+        if not text or _DASHES.fullmatch(text):
+            continue
+        below = table.columns[name].slice(1, ROWS_BELOW_UNITS)
+        if _BRACKETED.fullmatch(text) or _UNIT.fullmatch(text):
+            numeric = matching(below, r"\W{0,4}\d[^\pL]*").sum() > len(below.drop_null()) / 2
+            if numeric and value_key(text) not in gaps:
+                units[name] = text
+                continue
+        elif not any(map(str.isalpha, text)):
+            return None
+        # Beside units, a column of text may have a description, such as `yes/no`.
+        if text in known.get(name, ()) or _rows_equal(table, {name: text}).sum() > 1:
+            return None
+        is_a_record |= not _BRACKETED.fullmatch(text)
+    # One word among numbers, beside others that could be values, is a stray cell of a record.
+    if len(units) > 1 or (units and not is_a_record and len(first) > 1):
+        return units
+    # Where dashes stand for missing values, other rows may be all dashes too.
+    dashes = sum(map(bool, first.values())) > 1 and not is_a_record
+    return {} if dashes and _rows_equal(table, first).sum() == 1 else None
 
 
 def empty_rows(table: Table) -> Mask:

@@ -2,15 +2,24 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dmharness.data.own.markers import no_number
-from dmharness.data.own.names import name_key, quoted
-from dmharness.data.own.table import Cells, Floats, Mask, flags, is_text, matching
+from dmharness.data.own.markers import no_number, without_markers
+from dmharness.data.own.table import (
+    Cells,
+    Column,
+    Floats,
+    Mask,
+    Parsed,
+    flags,
+    is_text,
+    matching,
+    with_range,
+)
+from dmharness.data.own.units import as_shown, in_trained_unit, scales_the_number, unit_key
 
 SAMPLE = 500
 
@@ -22,31 +31,14 @@ _NUMBER = (
     r"(?P<opening>\(?)(?P<sign>[-+]?)"
     r"(?P<currency>[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|INR|) ?(?P<late_sign>-?)"
     r"(?P<digits>[\d.,' ]*\d\.?)(?P<exponent>[eE][-+]?\d+|)"
-    r"(?P<unit> ?[%\p{Sc}]|[ \x{b0}][\pL\x{b0}][\pL/23]*|[km]g|lbs?|[kcm]m|ml|min|yrs?|)"
+    r"(?P<unit> ?[%\p{Sc}]|[ \x{b0}][\pL\x{b0}][\pL/23]*|[km]g|lbs?|[kcm]m|ml|min|yrs?|[kK]|)"
     r"(?P<closing>[-)]?)"
 )
+_WHICH_MARK = (
+    "could have a decimal mark or a thousands mark. "
+    'Say which mark is the decimal one: `decimal: "."` or `decimal: ","`.'
+)
 _INFINITY = r"(?i)[-+]?(inf|infinity|\x{221e})"
-
-
-@dataclass(frozen=True)
-class Parsed:
-    """For each distinct cell of a column."""
-
-    values: Floats
-    """NaN if it is missing or a stray."""
-    strays: Mask
-    doubtful: Mask
-    """It reads in two ways, and nothing says which is meant."""
-    unit: str = ""
-
-    def spread(self, cells: Cells, kind: str, doubt: str) -> Floats:
-        """A value for each row, unless a cell is a stray or in doubt."""
-        codes = cells.distinct.codes
-        if self.strays.any():
-            raise cells.stray_error(self.strays, kind)
-        if self.doubtful.any():
-            raise cells.error(self.doubtful[codes], doubt)
-        return np.asarray(self.values[codes])
 
 
 def decimal_shown(text: pa.Array) -> str | None:
@@ -140,7 +132,7 @@ def parse_numbers(cells: Cells) -> Parsed:
     sizes = _floats(bare.filter(valid))
     values[rows[valid]] = np.where(negative[valid], 0 - sizes, sizes)
     values[present & matching(text, _INFINITY)] = np.inf
-    return Parsed(values, present & np.isnan(values), doubtful, unit)
+    return Parsed(values, present & np.isnan(values), {_WHICH_MARK: doubtful}, unit)
 
 
 def look_like_numbers(text: pa.Array) -> Mask:
@@ -155,51 +147,40 @@ def _joined(*parts: pa.Array) -> pa.Array:
 def _usual_unit(parts: pa.StructArray, counts: Floats) -> tuple[str, Mask]:
     """With the cells that fit it.
 
-    5 kg cannot be compared with 200 g, nor 12% with 0.12. $5 can with a bare 7.
+    5 kg cannot be compared with 200 g, nor 12% with 0.12, nor 1.2k with 900. $5 can with a bare 7.
     """
-    units = pc.utf8_trim_whitespace(_joined(parts.field("currency"), parts.field("unit")))
-    singular = pc.replace_substring_regex(pc.utf8_lower(units), "(..)s$", r"\1")
-    encoded = singular.dictionary_encode()
-    names, codes = np.array(encoded.dictionary.to_pylist()), encoded.indices.to_numpy()
+    written = _joined(parts.field("currency"), parts.field("unit")).dictionary_encode()
+    keys = [unit_key(unit) for unit in written.dictionary.to_pylist()]
+    names, positions = np.unique(np.array(keys, dtype=str), return_inverse=True)
+    codes = positions[written.indices.to_numpy()]
     if len(names) < 2:
         return "".join(names), np.ones(len(codes), dtype=np.bool_)
-    uses = np.bincount(codes, weights=counts)
-    allowed = np.arange(len(names)) == uses.argmax()
-    if names[uses.argmax()] != "%":
-        allowed |= names == ""
-    return str(names[uses.argmax()]), np.asarray(allowed[codes])
+    usual = names[np.bincount(codes, weights=counts).argmax()]
+    allowed = (names == usual) | ((names == "") & (not scales_the_number(usual)))
+    return str(usual), np.asarray(allowed[codes])
 
 
-def checked_numbers(cells: Cells, values: Floats) -> Floats:
+def _checked(cells: Cells, values: Floats) -> Floats:
     """Refuses infinity, and applies markers such as `missing: [-999]`."""
-    for marker in cells.table.reading.missing or ():
-        with suppress(ValueError):
-            values = np.where(values == float(marker), np.nan, values)
+    values = without_markers(values, cells.table.reading)
     if np.isinf(values).any():
         advice = "Correct it, or add `missing: [inf, -inf]`."
         raise cells.error(np.isinf(values), f"is infinite. {advice}")
     return values
 
 
-def spread_numbers(cells: Cells, parsed: Parsed) -> Floats:
-    doubt = (
-        "could have a decimal mark or a thousands mark. "
-        'Say which mark is the decimal one: `decimal: "."` or `decimal: ","`.'
-    )
-    values = checked_numbers(cells, parsed.spread(cells, "number", doubt))
-    if parsed.unit:
-        trained = cells.table.habits.units.setdefault(name_key(cells.name), parsed.unit)
-        if trained != parsed.unit:
-            cause = f"is not in the unit of the training data, {quoted(trained)}. Convert it."
-            raise cells.error(~np.isnan(values), cause)
-    return values
-
-
-def read_numbers(cells: Cells) -> Floats:
-    """A column that must be numeric."""
-    if pa.types.is_boolean(cells.values.type):
-        return _floats(cells.values)
-    values = plain_numbers(cells)
-    if values is None:
-        return spread_numbers(cells, parse_numbers(cells))
-    return checked_numbers(cells, values)
+def read_numbers(
+    cells: Cells, trained: Column | None = None, found: Floats | Parsed | None = None
+) -> tuple[Column, Floats]:
+    """A column that must be numeric. `found` is what it has already been parsed to, if anything."""
+    if found is None:
+        boolean = pa.types.is_boolean(cells.values.type)
+        found = _floats(cells.values) if boolean else plain_numbers(cells)
+        found = parse_numbers(cells) if found is None else found
+    values = found.spread(cells, "number") if isinstance(found, Parsed) else found
+    values = _checked(cells, values)
+    unit = found.unit if isinstance(found, Parsed) else ""
+    if trained is not None:
+        return trained, in_trained_unit(cells, values, unit, trained)
+    values, unit = as_shown(cells, values, unit)
+    return with_range(Column("numeric", unit), values), values

@@ -1,34 +1,75 @@
-"""From a path or a DataFrame to a table, whatever its format."""
+"""From anything that a user can give to a table, whatever its format."""
 
+import bz2
+import gzip
+import lzma
+import os
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dmharness.data.own import workbooks
+from dmharness.data.own import arrays, frames, images, workbooks
 from dmharness.data.own.dates import day_first_shown
-from dmharness.data.own.delimited import read_delimited
-from dmharness.data.own.entry import Reading
-from dmharness.data.own.frames import frame_table, read_parquet
+from dmharness.data.own.delimited import BLOCK_BYTES, read_delimited
+from dmharness.data.own.entry import COMPRESSED, ArrowArray, ArrowStream, Reading
 from dmharness.data.own.limits import MAX_BYTES, check_limit
-from dmharness.data.own.names import quoted, tidy
+from dmharness.data.own.names import listed, quoted, tidy
 from dmharness.data.own.numbers import decimal_shown
-from dmharness.data.own.table import Expected, Habits, Table, is_text, matching
+from dmharness.data.own.table import Expected, Table, is_text, matching
 from dmharness.errors import DataError, suggest
 
 SURVEYED_CELLS = 60_000
-_UNREAD = (".gz", ".bz2", ".xz", ".zip", ".json", ".jsonl", ".pkl", ".pickle", ".pt", ".ods", ".h5")
-_UNREADABLE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, pa.ArrowException)
-"""zipfile raises RuntimeError for an archive that is encrypted, or packed in an unknown way."""
-_LAYOUT_KEYS = ("separator", "header", "sheet", "encoding")
+_UNPACKERS: Mapping[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda path: pa.input_stream(path, compression="zstd"),
+}
+_TYPED = dict.fromkeys((".parquet", ".pq"), frames.read_parquet)
+_TYPED |= dict.fromkeys((".feather", ".arrow"), frames.read_feather)
+_UNREAD = (".tar", ".tgz", ".7z", ".json", ".jsonl", ".pkl", ".pickle", ".pt", ".ods", ".h5")
+_UNREADABLE = (
+    *(OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, pa.ArrowException),
+    RuntimeError,  # from zipfile, for an archive that is encrypted or packed in an unknown way
+)
+
+
+def plain(given: Any) -> Any:
+    """A path, an array, a pandas object or an Arrow table, whichever library made `given`."""
+    if isinstance(given, str | os.PathLike):
+        return Path(given)
+    if isinstance(given, pd.DataFrame | pd.Series | np.ndarray | pa.Table):
+        return given
+    if isinstance(given, ArrowStream | ArrowArray):
+        return frames.from_arrow(given)
+    return np.asarray(given)
+
+
+def read_source(given: Any, reading: Reading, expected: Expected, role: str = "the") -> Table:
+    """`given` is `plain`. By `expected` the header, the sheet and the last row are recognised."""
+    if isinstance(given, Path):
+        with _opening(given), _unpacked(given) as path:
+            table = _read_path(path, reading, expected)
+    elif isinstance(given, np.ndarray):
+        table = arrays.array_table({"x": given}, f"{role} array", reading, ())
+    elif isinstance(given, pa.Table):
+        table = frames.arrow_table(given, f"{role} table", reading)
+    else:
+        table = frames.frame_table(pd.DataFrame(given), f"{role} DataFrame", reading)
+    _survey(table)
+    return table
 
 
 @contextmanager
-def opening(path: Path) -> Iterator[None]:
+def _opening(path: Path) -> Iterator[None]:
     """Checks that there is something to read, and words what goes wrong in reading it."""
     origin = tidy(path.name)
     try:
@@ -48,57 +89,53 @@ def opening(path: Path) -> Iterator[None]:
         raise DataError(f"{origin} cannot be read: {tidy(cause).rstrip('.')}.") from None
 
 
-def read_table(
-    source: Path | pd.DataFrame, reading: Reading, expected: Expected, role: str = "the"
-) -> Table:
-    """By `expected` the header, the sheet and the last row of data are recognised."""
-    if isinstance(source, pd.DataFrame):
-        table = frame_table(source, f"{role} DataFrame", reading)
-    else:
-        with opening(source):
-            table = _read_file(source, reading, expected)
-    _survey(table)
-    return table
+@contextmanager
+def _unpacked(path: Path) -> Iterator[Path]:
+    """A table is read more than once, so a compressed one is first written out."""
+    suffix = path.suffix.lower()
+    if suffix not in COMPRESSED or path.is_dir():
+        yield path
+        return
+    with TemporaryDirectory() as folder:
+        with ExitStack() as stack:
+            if suffix in _UNPACKERS:
+                name, packed = path.stem, stack.enter_context(_UNPACKERS[suffix](path))
+            else:
+                archive = stack.enter_context(zipfile.ZipFile(path))
+                member = _only_member(archive, tidy(path.name))
+                name, packed = Path(member).name, stack.enter_context(archive.open(member))
+            unpacked = Path(folder, name)
+            copy = stack.enter_context(unpacked.open("wb"))
+            while block := packed.read(BLOCK_BYTES):
+                check_limit(tidy(path.name), copy.tell() + len(block), MAX_BYTES, "bytes unpacked")
+                copy.write(block)
+        yield unpacked
 
 
-def read_further_table(
-    source: Path | pd.DataFrame,
-    reading: Reading,
-    expected: Expected,
-    habits: Habits,
-    role: str = "the",
-    its_own: Collection[str] = (),
-) -> Table:
-    """A test, target or input file. It need not be laid out like the one that training read.
-
-    `its_own` are the keys of `reading` that were stated for this very file.
-    """
-    unaided = reading.model_copy(update={key: None for key in _LAYOUT_KEYS if key not in its_own})
-    table = None
-    if unaided != reading and reading.header != 0:
-        with suppress(DataError):
-            table = read_table(source, unaided, expected, role)
-    if table is None or len(table.find(expected)) < len(expected):
-        table = read_table(source, reading, expected, role)
-    if table.habits.separator == habits.separator:
-        table.habits.decimal = table.habits.decimal or habits.decimal
-    if table.habits.day_first is None:
-        table.habits.day_first = habits.day_first
-    table.habits.units = dict(habits.units)
-    return table
+def _only_member(archive: zipfile.ZipFile, origin: str) -> str:
+    files = [part.filename for part in archive.infolist() if not part.is_dir()]
+    files = [name for name in files if not Path(name).name.startswith(".")]
+    if len(files) != 1:
+        held = listed(map(quoted, files)) or "no file"
+        raise DataError(f"{origin} should hold one table, and holds {held}. Unpack it first.")
+    return files[0]
 
 
-def _read_file(path: Path, reading: Reading, expected: Expected) -> Table:
+def _read_path(path: Path, reading: Reading, expected: Expected) -> Table:
     suffix = path.suffix.lower()
     if path.is_dir():
-        raise DataError(f"{tidy(path.name)} is a folder, where a table is needed.")
-    if suffix in _UNREAD:
+        return images.folder_table(path, reading)
+    if suffix in (*_UNREAD, *COMPRESSED):
         raise DataError(
             f"{tidy(path.name)}: {quoted(suffix)} files are not read. "
             "Unpack it, or save it as CSV, TSV, Parquet, Excel or .npz."
         )
-    if suffix in (".parquet", ".pq"):
-        return read_parquet(path, reading)
+    if suffix in arrays.SUFFIXES:
+        table = arrays.array_table(arrays.read_archive(path), tidy(path.name), reading, expected)
+        table.format = "archive"
+        return table
+    if suffix in _TYPED:
+        return _TYPED[suffix](path, reading)
     if suffix in workbooks.SUFFIXES:
         return workbooks.read_workbook(path, reading, expected)
     return read_delimited(path, reading, expected)

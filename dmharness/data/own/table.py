@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from itertools import compress
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -41,22 +43,56 @@ class Habits:
     separator: str = ""
     decimal: str | None = None
     day_first: bool | None = None
-    units: dict[str, str] = field(default_factory=dict)
-    """Of the training file's columns, by `name_key`."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """What the training file showed of a column, by which that of every other file is read."""
+
+    kind: Literal["numeric", "categorical", "date"]
+    unit: str = ""
+    low: float = -np.inf
+    high: float = np.inf
+    short_years: bool = False
+    """Whether all its years had two digits, so that their century was a guess."""
+    categories: Sequence[str] = ()
+    exact: bool = False
+    """Whether some of its categories differ only as spellings do, like `AA` and `aa`."""
+
+    def holds(self, values: Floats, margin: float = 0.0) -> bool:
+        """Whether the middle one of these values lies in the column's range."""
+        known = values[~np.isnan(values)]
+        return not len(known) or self.low - margin <= float(np.median(known)) <= self.high + margin
+
+
+def with_range(column: Column, values: Floats) -> Column:
+    low, high = np.fmin.reduce(values, initial=np.inf), np.fmax.reduce(values, initial=-np.inf)
+    return replace(column, low=float(low), high=float(high)) if low <= high else column
 
 
 @dataclass
 class Table:
+    """The rows of any source. Those of an array or a folder have their other cells in `columns`."""
+
     origin: str
     columns: dict[str, pa.ChunkedArray]
     places: NDArray[np.int64]
     """Each row's line or row number, as the user's editor shows it."""
     reading: Reading
     place_word: str = "row"
+    format: Literal["text", "workbook", "archive", "other"] = "other"
     habits: Habits = field(default_factory=Habits)
     notes: list[str] = field(default_factory=list)
     repeated: frozenset[str] = frozenset()
     """Names that the header has more than once."""
+    units: dict[str, str] = field(default_factory=dict)
+    """By column, what a row of units below the header says."""
+    fractions: frozenset[str] = frozenset()
+    """Columns of a workbook that store 0.12 and show 12%."""
+    array: NDArray[Any] | None = None
+    files: list[Path] | None = None
+    misfits: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shapes of arrays that are neither the features nor a column."""
 
     def __len__(self) -> int:
         return len(self.places)
@@ -67,6 +103,9 @@ class Table:
     def find(self, wanted: Iterable[str]) -> dict[str, str]:
         return match_names(wanted, self.columns, self.origin)
 
+    def cells(self, name: str) -> "Cells":
+        return Cells(name, self.columns[name], self)
+
     def take(self, name: str) -> "Cells":
         """Removes the column, so that its text is freed as soon as it has been read."""
         return Cells(name, self.columns.pop(name), self)
@@ -76,6 +115,10 @@ class Table:
         only_the_end = rows[: len(self)].all()  # which needs no copy
         for name, values in self.columns.items():
             self.columns[name] = values[: len(self)] if only_the_end else values.filter(chosen)
+        if self.array is not None:
+            self.array = self.array[: len(self)] if only_the_end else self.array[rows]
+        if self.files is not None:
+            self.files = list(compress(self.files, rows))
 
 
 def named_table(
@@ -114,14 +157,42 @@ class Distinct:
 
 
 @dataclass(frozen=True)
+class Parsed:
+    """Numbers or dates, for each distinct cell of a column."""
+
+    values: Floats
+    """NaN if it is missing or a stray."""
+    strays: Mask
+    doubts: Mapping[str, Mask]
+    """The cells that read in two ways, by what to say of them."""
+    unit: str = ""
+    short_years: bool = False
+
+    def spread(self, cells: "Cells", kind: str) -> Floats:
+        """A value for each row, unless a cell is a stray or in doubt."""
+        codes = cells.distinct.codes
+        if self.strays.any():
+            raise cells.stray_error(self.strays, kind)
+        for doubt, doubtful in self.doubts.items():
+            if doubtful.any():
+                raise cells.error(doubtful[codes], doubt)
+        return np.asarray(self.values[codes])
+
+
+@dataclass(frozen=True)
 class Cells:
     name: str
     values: pa.ChunkedArray
     table: Table
 
+    @property
+    def declared(self) -> bool:
+        """Whether its type says that it holds categories, as pandas' `category` does."""
+        return bool(pa.types.is_dictionary(self.values.type))
+
     @cached_property
     def distinct(self) -> Distinct:
-        values = self.values
+        values = self.values.cast(self.values.type.value_type) if self.declared else self.values
         if pa.types.is_boolean(values.type):
             values = pc.if_else(values, "True", "False")
         elif pa.types.is_floating(values.type):
@@ -141,6 +212,10 @@ class Cells:
             f"{self.table.origin}, {self.table.place(row)}, column {quoted(self.name)}{others}: "
             f"{quoted(self.values[row].as_py())} {cause}"
         )
+
+    def without(self, rows: Mask) -> "Cells":
+        """With those cells emptied."""
+        return Cells(self.name, pc.if_else(pa.array(rows), None, self.values), self.table)
 
     def stray_error(self, strays: Mask, kind: str) -> DataError:
         """For distinct cells that are not of the column's kind."""

@@ -1,8 +1,11 @@
 """Excel workbooks."""
 
 import re
+import warnings
 import zipfile
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,8 @@ from dmharness.data.own.table import Expected, Table, named_table
 from dmharness.errors import DataError
 
 SUFFIXES = (".xlsx", ".xlsm", ".xls")
+FORMATTED_ROWS = 200
+"""The rows in which the format of a column is looked up."""
 
 
 def read_workbook(path: Path, reading: Reading, expected: Expected) -> Table:
@@ -49,7 +54,7 @@ def read_workbook(path: Path, reading: Reading, expected: Expected) -> Table:
         raise DataError(f"{origin} cannot be read as a workbook: {tidy(error)}.") from None
     if len(sheets) > 1:
         origin += f", sheet {quoted(chosen)}"
-    return _table(rows, origin, reading, expected)
+    return _table(rows, origin, reading, expected, partial(_in_percent, path, sheets[chosen]))
 
 
 def _rows(book: Any, name: str, most: int | None = None) -> list[list[Any]]:
@@ -68,7 +73,37 @@ def _sheet_with(expected: Collection[str], heads: dict[str, list[list[Any]]], or
     return max(best, key=lambda name: sum(map(len, heads[name])))
 
 
-def _table(rows: list[list[Any]], origin: str, reading: Reading, expected: Expected) -> Table:
+def _in_percent(path: Path, sheet: str, skipped: int) -> set[int]:
+    """The positions of the columns whose numbers are shown as percentages."""
+    if not zipfile.is_zipfile(path):
+        return set()
+    # calamine is far quicker, but gives no formats.
+    with zipfile.ZipFile(path) as archive:
+        styles = b"".join(archive.read(n) for n in archive.namelist() if n.endswith("styles.xml"))
+    if not re.search(rb'numFmtId="(9|10)"|formatCode="[^"]*%', styles):
+        return set()
+    import openpyxl
+
+    votes: Counter[int] = Counter()
+    with path.open("rb") as stream, warnings.catch_warnings(action="ignore"):
+        book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
+        book[sheet].reset_dimensions()  # some programs state them wrongly
+        for row in book[sheet].iter_rows(min_row=skipped + 1, max_row=skipped + FORMATTED_ROWS):
+            for position, cell in enumerate(row):
+                if isinstance(cell.value, int | float):
+                    # A sign in quotes or after a backslash is mere text, and scales nothing.
+                    scaled = "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format)
+                    votes[position] += 1 if scaled else -1
+    return set(+votes)
+
+
+def _table(
+    rows: list[list[Any]],
+    origin: str,
+    reading: Reading,
+    expected: Expected,
+    in_percent: Callable[[int], Collection[int]],
+) -> Table:
     skipped = reading.header
     if skipped is None:
         skipped = layout.find_header(rows[: layout.HEAD_ROWS], expected)[0] + 1
@@ -84,6 +119,9 @@ def _table(rows: list[list[Any]], origin: str, reading: Reading, expected: Expec
         for cells in zip(*rows[skipped:], strict=True)
     ]
     table = named_table(origin, header, columns, np.arange(skipped, len(rows)) + 1, reading)
+    table.format = "workbook"
+    percentages = in_percent(skipped)
+    table.fractions = frozenset(name for i, name in enumerate(table.columns) if i in percentages)
     if skipped > 1:
         table.notes.append(f"the header is in row {skipped}")
     layout.trim(table, header, expected)

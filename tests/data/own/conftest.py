@@ -1,9 +1,15 @@
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
 
+from dmharness.data.encoding import fit_encoder
 from dmharness.data.own.assembly import read_own_data
 from dmharness.data.own.entry import OwnData
+from dmharness.data.own.inference import fit_schema
+from dmharness.data.own.schema import Schema
+from dmharness.data.own.sources import plain
 
 
 @pytest.fixture
@@ -32,28 +38,84 @@ def saved(tmp_path):
 
 
 @pytest.fixture
-def read(saved):
-    """The data and the printed summary. Text or bytes stand for a file that holds them."""
+def entry(saved):
+    """Text or bytes stand for a file that holds them."""
 
-    def read(file, needed=(), **keys):
+    def entry(file, **keys):
         keys = {"label": "y", "file": file, **keys}
         for role in ("file", "test", "target"):
             if isinstance(keys.get(role), str | bytes):
                 keys[role] = saved(keys[role], f"{role}.csv")
-        data, summary = read_own_data(OwnData(**keys), needed)
-        return data, "\n".join(summary)
+        return OwnData(**keys)
+
+    return entry
+
+
+@pytest.fixture
+def read(entry):
+    """The data and the printed summary."""
+
+    def read(file, needed=(), **keys):
+        data, understood = read_own_data(entry(file, **keys), needed)
+        return data, "\n".join(understood.summary)
 
     return read
 
 
 @pytest.fixture
-def column(read):
-    """What these cells of a column x become, in order, and the summary."""
+def inputs(entry):
+    """The inputs of a training file, unsplit and in its order."""
 
-    def column(cells, separator=";", **keys):
-        frame = pd.DataFrame({"x": cells, "k": np.arange(len(cells)) % 3})
-        text = frame.assign(y=frame.index % 2).to_csv(sep=separator, index=False)
-        data, summary = read(text, test=text, **keys)
-        return data.source.train.features.get("x"), summary
+    def inputs(file, needed=(), **keys):
+        features = fit_schema(entry(file, **keys), needed)[1].features
+        return pd.DataFrame(features) if isinstance(features, dict) else features
+
+    return inputs
+
+
+def table_of(cells, name="x"):
+    frame = pd.DataFrame({name: cells, "k": np.arange(len(cells)) % 3})
+    return frame.assign(y=frame.index % 2)
+
+
+@pytest.fixture
+def column(read, inputs):
+    """What these cells of a column become, in order, and the summary."""
+
+    def column(cells, separator=";", called="x", **keys):
+        text = table_of(cells, called).to_csv(sep=separator, index=False)
+        return inputs(text, **keys).get(called), read(text, **keys)[1]
 
     return column
+
+
+@pytest.fixture
+def new_rows(saved):
+    """The inputs that a saved model of this data would read from a source."""
+
+    def new_rows(data, source, **keys):
+        rows = data.source.train
+        encoder = fit_encoder(rows, np.ones(len(rows.labels), bool))
+        schema = Schema.restored(json.loads(json.dumps(data.reading)), encoder).with_keys(keys)
+        source = saved(source, "new.csv") if isinstance(source, str | bytes) else source
+        features = schema.features(schema.open(plain(source)))
+        return pd.DataFrame(features) if isinstance(features, dict) else features
+
+    return new_rows
+
+
+@pytest.fixture(params=["test", "target", "prediction"])
+def elsewhere(request, read, new_rows):
+    """What `cells` become in a further file, if that column of the training file has `trained`."""
+
+    def elsewhere(trained, cells, called="x", **keys):
+        source = table_of(trained, called)
+        further = table_of(cells, called).assign(k=np.arange(len(cells)) + 0.5)
+        text = further.to_csv(index=False)
+        if request.param == "prediction":
+            return new_rows(read(source, **keys)[0], text)[called].tolist()
+        data = read(source, **{request.param: text}, **keys)[0]
+        parts = [data.target.train, data.target.test] if data.target else [data.source.test]
+        return pd.concat([rows.features for rows in parts]).sort_values("k")[called].tolist()
+
+    return elsewhere

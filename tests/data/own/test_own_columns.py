@@ -57,16 +57,15 @@ def test_an_ambiguous_cell_needs_its_key(column, cells, separator, keys, values)
     assert column(cells, separator, **keys)[0].tolist() == values
 
 
-def test_other_columns_settle_an_ambiguous_one(read, column):
+def test_other_columns_settle_an_ambiguous_one(inputs, column):
     text = "a;b;y\n1.234;0,5;0\n950;1,5;1\n"
-    assert read(text, test=text)[0].source.train.features.a.tolist() == [1234, 950]
+    assert inputs(text).a.tolist() == [1234, 950]
     assert column(["950", "1.234"], ",")[0].tolist() == [950, 1.234]
 
 
-def test_a_true_number_among_text_keeps_its_value(read):
+def test_a_true_number_among_text_keeps_its_value(inputs):
     frame = pd.DataFrame({"a": [1.234, "2,5", "NA", 7], "y": [0, 1, 0, 1]})
-    data, _ = read(frame, test=frame.copy(), decimal=",")
-    np.testing.assert_array_equal(data.source.train.features.a, [1.234, 2.5, NAN, 7])
+    np.testing.assert_array_equal(inputs(frame, decimal=",").a, [1.234, 2.5, NAN, 7])
 
 
 @pytest.mark.parametrize("stray", ["l2", "unknown", "1,75", "<5", "12%", "3.4.5", "2024-01-01"])
@@ -107,7 +106,8 @@ def test_a_scale_with_an_open_end_is_categorical_and_says_so(column):
         (["low", "NA", "None", "?"], {"missing": ["?"]}, ["low", "NA", "None"]),
         (["yes", "Y", "TRUE", "1", "no", "0", "yes", "no"], {}, ["no", "yes"]),
         (["T", "F", "Y", "N"], {}, ["F", "N", "T", "Y"]),
-        (["007", "010", "7", "007"], {"kinds": {"x": "categorical"}}, ["007", "010"]),
+        (["007", "010", "7", "007"], {}, ["007", "010"]),
+        (["007", "010", "7", "007"], {"kinds": {"x": "categorical"}}, ["007", "7", "010"]),
         (["4G", "5G", "3G", "4G"], {}, ["3G", "4G", "5G"]),
     ],
 )
@@ -131,7 +131,7 @@ def test_distinct_measurements_are_no_identifier(column):
     assert column(incomes)[0].tolist() == incomes.tolist()
 
 
-def test_frames_of_any_types(read):
+def test_frames_of_any_types(read, inputs):
     frame = pd.DataFrame(
         {
             "count": pd.array([1, None, 3, 4], "Int64"),
@@ -146,8 +146,7 @@ def test_frames_of_any_types(read):
         index=[9, 9, 1, 0],
     )
     before = frame.copy()
-    data, _ = read(frame, test=frame.copy())
-    features = data.source.train.features
+    data, features = read(frame)[0], inputs(frame).sort_index(axis=1)
     assert features.isna().sum().tolist() == [0, 1, 1, 1, 1, 1, 1]
     assert list(features.select_dtypes("category")) == ["code", "flag", "tags"]
     assert features.iloc[3].tolist() == [4, "2", 4, "True", "['a']", 240, 3]

@@ -1,15 +1,11 @@
 """Test and target rows, arrays and images, and inputs for a saved model."""
 
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
 
 from dmharness.contracts.data import UNLABELLED
 from dmharness.data.files import fingerprint
-from dmharness.data.own.inputs import read_array_inputs, read_table_inputs
 from dmharness.errors import DataError
 
 
@@ -38,14 +34,15 @@ def test_target_labels_neither_become_inputs_nor_choose_the_split(read, loans):
 
 
 def test_a_target_keeps_its_rows_without_a_label(read, loans):
-    target = read(loans, target=loans.assign(y=loans.y.where(loans.index < 10)))[0].target
+    few = loans.assign(balance=-loans.balance, y=loans.y.where(loans.index < 10))
+    target = read(loans, target=few)[0].target
     labels = np.concatenate([target.train.labels, target.test.labels])
     assert (len(labels), (labels != UNLABELLED).sum()) == (80, 10)
 
 
 @pytest.mark.parametrize("role", ["test", "target"])
 def test_files_that_do_not_fit_the_source(read, loans, role):
-    renamed = loans.rename(columns={"age": "years"})
+    renamed = loans.assign(balance=-loans.balance).rename(columns={"age": "years"})
     with pytest.raises(DataError, match=r"differ: only the source .* 'age'; only .* has 'years'"):
         read(loans, **{role: renamed})
     assert (
@@ -84,27 +81,24 @@ def vectors():
     return np.random.default_rng(0).normal(size=(40, 6)), np.array(["cat", "dog"] * 20)
 
 
-def test_embeddings_from_a_file_and_from_memory(read, vectors, tmp_path):
+def test_embeddings_from_a_file_and_from_memory(read, new_rows, vectors, tmp_path):
     x, y = vectors
     np.savez(tmp_path / "a.npz", emb=x, labels=y, ids=np.arange(40))
     np.savez(tmp_path / "b.npz", X=x + 1)
     data, summary = read(tmp_path / "a.npz", label=None, target=tmp_path / "b.npz")
     assert fingerprint(data) == fingerprint(read(x, label=y, target=x + 1)[0])
     assert "40 rows of the shape [6]" in summary
-    rows = read(x, label=y, test=(x[:9], y[:9]))[0].source.test
-    np.testing.assert_array_equal(rows.features, x[:9].astype(np.float32))
-    inputs, names = read_array_inputs(tmp_path / "a.npz", (6,), data.reading)
-    np.testing.assert_array_equal(inputs, x.astype(np.float32))
-    assert names is None
+    rows = read(x, label=y, test=(-x[:9], y[:9]))[0].source.test
+    np.testing.assert_array_equal(rows.features, -x[:9].astype(np.float32))
+    np.testing.assert_array_equal(new_rows(data, tmp_path / "a.npz"), x.astype(np.float32))
 
 
-def test_an_array_that_a_task_names_makes_a_table(read, vectors, tmp_path):
+def test_an_array_that_a_task_names_makes_a_table(read, new_rows, vectors, tmp_path):
     x, y = vectors
     np.savez(tmp_path / "a.npz", x=x[:, :2], y=y, sex=np.repeat(["f", "m"], 20))
     data, _ = read(tmp_path / "a.npz", needed=["sex"])
     assert list(data.source.train.features) == ["sex", "x0", "x1"]
-    inputs = read_table_inputs(x[:, :2], {"x0": None, "x1": None}, data.reading)
-    np.testing.assert_array_equal(inputs, x[:, :2])
+    np.testing.assert_array_equal(new_rows(data, tmp_path / "a.npz")[["x0", "x1"]], x[:, :2])
 
 
 def test_bad_arrays_are_refused(read, vectors, tmp_path):
@@ -124,72 +118,26 @@ def test_bad_arrays_are_refused(read, vectors, tmp_path):
         read(x, label=y, target=x[:, :5])
 
 
-@pytest.fixture
-def pixels(tmp_path):
-    pixels = np.random.default_rng(0).integers(256, size=(10, 8, 6, 3), dtype=np.uint8)
-    for index, image in enumerate(pixels):
-        for folder in (tmp_path / "pets" / ("cat" if index < 5 else "dog"), tmp_path / "new"):
-            folder.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(image).save(folder / f"{index}.png")
-    (tmp_path / "pets" / "cat" / "._0.png").write_text("what macOS leaves")
-    return pixels
-
-
-def test_an_image_folder_gives_the_pixels_of_its_files(read, pixels, tmp_path):
-    data, _ = read(tmp_path / "pets", label=None, target=tmp_path / "new")
-    same, _ = read(pixels, label=np.repeat(["cat", "dog"], 5), target=pixels.copy())
-    assert fingerprint(data) == fingerprint(same)
-    inputs, names = read_array_inputs(tmp_path / "new", (3, 8, 6))
-    np.testing.assert_allclose(inputs, pixels.transpose(0, 3, 1, 2) / 255, atol=1e-7)
-    assert names == [f"{index}.png" for index in range(10)]
-
-
-def test_images_of_other_sizes_and_depths(read, pixels, tmp_path):
-    Image.fromarray(np.full((90, 70), 257 * 51, np.uint16)).save(tmp_path / "pets/dog/deep.png")
-    assert read(tmp_path / "pets")[0].source.train.features.shape[1:] == (3, 32, 32)
-    np.testing.assert_allclose(read_array_inputs(tmp_path / "pets", (1, 4, 4))[0][-1], 0.2)
-
-
-def test_bad_images_are_refused(read, pixels, tmp_path):
-    with pytest.raises(DataError, match="a subfolder for each class"):
-        read(tmp_path / "new")
-    (tmp_path / "pets/dog/bad.ppm").write_bytes(b"P5 9000 9000 255 ")
-    with pytest.raises(DataError, match=r"dog/bad.ppm has 81,000,000 pixels"):
-        read(tmp_path / "pets")
-    (tmp_path / "pets/dog/bad.ppm").write_bytes(b"P5 8 8 255 ")
-    with pytest.raises(DataError, match=r"dog/bad.ppm is damaged"):
-        read(tmp_path / "pets")
-    (tmp_path / "split").mkdir()
-    (tmp_path / "pets").rename(tmp_path / "split/train")
-    with pytest.raises(DataError, match="are splits, not classes"):
-        read(tmp_path / "split")
-
-
-def test_inputs_are_cleaned_as_training_rows_were(read, loans, saved):
+def test_inputs_are_cleaned_as_training_rows_were(read, inputs, new_rows, loans):
     text = "Title\n" + loans.to_csv(sep=";", decimal=",", date_format="%d/%m/%Y", index=False)
-    data, _ = read(text, test=text, header=2, decimal=",")
-    trained = data.source.train.features
-    columns = {
-        n: list(c.cat.categories) if c.dtype == "category" else None for n, c in trained.items()
-    }
-    reading = json.loads(json.dumps(data.reading))
-    for source in (saved(text), loans, saved(loans.iloc[:, ::-1].to_csv(), "other.csv")):
-        pd.testing.assert_frame_equal(read_table_inputs(source, columns, reading), trained)
+    data, trained = read(text, header=2, decimal=",")[0], inputs(text, header=2, decimal=",")
+    for source in (text, loans, loans.iloc[:, ::-1].to_csv()):
+        pd.testing.assert_frame_equal(new_rows(data, source), trained)
 
     # Alone, this row would be ambiguous twice.
-    one = saved("Owner;AGE;balance;city;opened\nyes;?;1.234; OSLO;02/01/1970\n")
-    row = read_table_inputs(one, columns, reading).fillna({"age": -1}).iloc[0]
+    one = "Owner;AGE;balance;city;opened\nyes;?;1.234; OSLO;02/01/1970\n"
+    row = new_rows(data, one).fillna({"age": -1}).iloc[0]
     assert row.tolist() == [-1, 1234, "Oslo", 1, "True"]
 
 
-def test_inputs_keep_their_rows_and_unseen_categories(saved):
-    columns = {"a": None, "b": ["NA", "EU"]}
-    inputs = read_table_inputs(saved("b,junk,a\nna,inf,1\n,,\n\nAsia,x,3\n?,,\n,,\n"), columns)
-    np.testing.assert_array_equal(inputs.a, [1, np.nan, 3, np.nan])
-    assert inputs.b.astype(object).fillna("").tolist() == ["NA", "", "Asia", ""]
-    assert read_table_inputs(saved("a,b\n"), columns).shape == (0, 2)
+def test_inputs_keep_their_rows_and_unseen_categories(read, new_rows):
+    data, _ = read("a,b,y\n1,NA,0\n2,EU,1\n")
+    rows = new_rows(data, "b,junk,a\nna,inf,1\n,,\n\nAsia,x,3\n?,,\n,,\n")
+    np.testing.assert_array_equal(rows.a, [1, np.nan, 3, np.nan])
+    assert rows.b.astype(object).fillna("").tolist() == ["NA", "", "Asia", ""]
+    assert new_rows(data, "a,b\n").shape == (0, 2)
     with pytest.raises(DataError, match=r"no column 'a'. The nearest is 'aa'"):
-        read_table_inputs(saved("aa,b\n1,EU\n"), columns)
+        new_rows(data, "aa,b\n1,EU\n")
 
 
 @pytest.mark.parametrize(
@@ -197,20 +145,18 @@ def test_inputs_keep_their_rows_and_unseen_categories(saved):
     [
         ("a\n1\n\n3\n\n", [1, np.nan, 3]),
         ("a\n1,5\n2,25\n", [1.5, 2.25]),
+        ("a\n-\n1\n", [np.nan, 1]),
         ("q,a\nGood,1\nAverage,2\n", [1, 2]),
         ("q,a\nGood,1\nGood,2\nTotal,3\n", [1, 2]),
         ("a,q\n1,Good\n(5),\n(2 rows),\n", [1, -5]),
         ("q,# a\nGood,1\n", [1]),
+        ("q,a\n-,-\nGood,1\n", [1]),
+        ("q,a\n-,-\nGood,1\n-,-\nGood,2\n", [np.nan, 1, np.nan, 2]),
+        ("q,a\nGood,-\nAverage,1\n", [np.nan, 1]),
+        ("q,a\nNovel,-\nAverage,1\n", [np.nan, 1]),
+        ("q,a\n?,NA\nGood,1\n", [np.nan, 1]),
     ],
 )
-def test_no_input_row_is_taken_for_something_else(saved, text, values):
-    columns = {"a": None} | ({"q": ["Average", "Good"]} if "q" in text else {})
-    np.testing.assert_array_equal(read_table_inputs(saved(text), columns).a, values)
-
-
-def test_new_rows_keep_the_unit_of_training(read, saved):
-    data, _ = read("w,y\n5 kg,0\n7 kg,1\n")
-    columns = {"w": None}
-    assert read_table_inputs(saved("W\n6 KG\n8\n"), columns, data.reading).w.tolist() == [6, 8]
-    with pytest.raises(DataError, match="'6 lbs' is not in the unit of the training data, 'kg'"):
-        read_table_inputs(saved("W\n6 lbs\n"), columns, data.reading)
+def test_no_input_row_is_taken_for_something_else(read, new_rows, text, values):
+    data, _ = read("a,q,y\n1,Average,0\n2,Good,1\n" if "q" in text else "a,y\n1,0\n2,1\n")
+    np.testing.assert_array_equal(new_rows(data, text).a, values)

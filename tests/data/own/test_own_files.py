@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from dmharness.data.files import fingerprint
-from dmharness.data.own import delimited_rows, limits
+from dmharness.data.own import delimited, limits
 from dmharness.errors import DataError
 
 
@@ -63,6 +63,12 @@ MESSY = {
     "header again": lambda f: csv(f[:30]) + csv(f[30:]),
     "totals": lambda f: csv(f) + "Total,9000.5,,,,23\n\nSource: our own books\n",
     "units": lambda f: with_line(csv(f), "years,EUR,,,,", 1),
+    "units and a description": lambda f: with_line(csv(f), "years,EUR,,,,paid/default", 1),
+    "units in brackets": lambda f: with_line(csv(f), "[yr],[EUR],[-],[date],[-],[-]", 1),
+    "a rule of dashes": lambda f: with_line(csv(f), "---,-------,----,------,-----,-", 1),
+    "two-digit years": lambda f: csv(f, date_format="%d/%m/%y"),
+    "two-digit years with points": lambda f: csv(f, date_format="%d.%m.%y"),
+    "weekdays and zones": lambda f: csv(f, date_format="%a, %d %b %Y 02:00:00 GMT+2"),
     "index": lambda f: csv(f, index=True),
     "identifiers": lambda f: csv(f.assign(ref=[f"R{i}" for i in f.index], UserId=f.index * 97)),
     "constant": lambda f: csv(f.assign(country="BR", nothing=None)),
@@ -72,14 +78,14 @@ MESSY = {
 }
 
 
-def test_the_rows_are_those_of_the_frame(read, loans):
-    data, summary = read(csv(loans), test=csv(loans))
-    features = data.source.train.features
+def test_the_rows_are_those_of_the_frame(read, inputs, loans):
+    (data, summary), features = read(csv(loans)), inputs(csv(loans))
     np.testing.assert_array_equal(features[["age", "balance"]], loans[["age", "balance"]])
     assert features.city.tolist() == loans.city.tolist()
     assert features.owner.tolist() == loans.owner.astype(str).tolist()
     assert features.opened.tolist() == (loans.opened - pd.Timestamp(0)).dt.days.tolist()
-    assert np.array(data.classes)[data.source.train.labels].tolist() == loans.y.tolist()
+    rows, labels = data.source.train, loans.set_index("balance").y
+    assert np.array(data.classes)[rows.labels].tolist() == labels[rows.features.balance].tolist()
     for line in ("80 rows and 5 columns", "numeric, 9 missing", "categorical, 3 values", "boolean"):
         assert line in summary
     assert f"'default' {(loans.y == 'default').sum()}" in summary
@@ -135,9 +141,9 @@ def test_keys_settle_what_a_file_leaves_open(read, loans, tmp_path):
     assert fingerprint(read(tmp_path / "two.xlsx", sheet="new")[0]) == clean
 
 
-def test_a_file_without_a_header(read):
+def test_a_file_without_a_header(inputs):
     text = "".join(f"{i % 7},5;{i % 5},25;{'ab'[i % 2]}\n" for i in range(30))
-    features = read(text, test=text, header=0, label="column 3")[0].source.train.features
+    features = inputs(text, header=0, label="column 3")
     assert features.iloc[1].to_dict() == {"column 1": 1.5, "column 2": 1.25}
 
 
@@ -193,7 +199,7 @@ def test_a_missing_file_names_the_nearest(read, saved):
 
 
 def test_too_many_rows_are_refused_before_any_is_parsed(read, monkeypatch):
-    monkeypatch.setattr(delimited_rows.arrow_csv, "read_csv", pytest.fail)
+    monkeypatch.setattr(delimited.arrow_csv, "read_csv", pytest.fail)
     with pytest.raises(DataError, match="more rows than the limit, 10,000,000"):
         read(b"a,y\n" + b"1,0\n" * (limits.MAX_ROWS + 5000))
 
