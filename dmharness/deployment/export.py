@@ -9,19 +9,23 @@ from typing import Any
 from dmharness.deployment import stored
 from dmharness.deployment.stored import DESCRIPTION_FILE, TENSORS_FILE, Stored
 from dmharness.errors import UserError
+from dmharness.execution import archive
+from dmharness.execution.archive import MODELS_FOLDER, is_generated_model
 from dmharness.execution.disk import set_aside, write_atomically
 from dmharness.records import CellRecord
 from dmharness.reporting import results, sections
 from dmharness.reporting.results import Row
 from dmharness.reporting.standings import Standings
 
-MODELS_FOLDER = "models"
 Fetch = Callable[[str, int], bytes | None]
 """A packed model by its cell's name and its seed. None if there is none."""
 
 
 def write_models(folder: Path, fetch: Fetch) -> list[str]:
-    """Make `models/` agree with the results in `folder`. Returns lines for the user."""
+    """Make `models/` agree with the results in `folder`. Returns lines for the user.
+
+    A model that is replaced or removed is first kept in `earlier/`.
+    """
     board = sections.at_hand().board(results.load(folder)[1])
     models = folder / MODELS_FOLDER
     try:
@@ -101,16 +105,23 @@ def _holds(path: Path, provenance: dict[str, Any]) -> bool:
     return all(found.get(key) == provenance[key] for key in (*keys, "requirement_met"))
 
 
-def _is_generated(path: Path) -> bool:
-    """A model names its table, so a copy under another name is the user's."""
-    try:
-        return bool(stored.read_document(path)["provenance"].get("table") == path.name)
-    except UserError:
-        return False
+def _keep_unless_same(path: Path, new: Stored | None) -> None:
+    """Keep the generated model at `path`, unless `new` differs from it in provenance at most."""
+    description, tensors = path / DESCRIPTION_FILE, path / TENSORS_FILE
+    # File by file, because a kill can leave the new description beside the old weights.
+    endangered = []
+    if new is None or stored.read_document(path).get("sha256") != new.checksum:
+        endangered.append(description)
+    if tensors.is_file() and (new is None or tensors.read_bytes() != new.tensors):
+        endangered.append(tensors)
+    if endangered:
+        reason = f"The saved model of {path.name} is {'replaced' if new else 'removed'}"
+        archive.keep(path.parents[1], reason, endangered)
 
 
 def _remove(path: Path) -> None:
-    if _is_generated(path):
+    if is_generated_model(path):
+        _keep_unless_same(path, None)
         (path / TENSORS_FILE).unlink(missing_ok=True)
         (path / DESCRIPTION_FILE).unlink()
         with suppress(OSError):  # it holds files of the user's
@@ -124,8 +135,11 @@ def _save(path: Path, model: Stored, provenance: dict[str, Any]) -> list[str]:
     # The description goes first, because it marks both files as generated. A reader that comes
     # between the two replacements is stopped by the checksum.
     contents = {DESCRIPTION_FILE: model.document(provenance).encode(), TENSORS_FILE: model.tensors}
-    foreign = [] if _is_generated(path) else [n for n in contents if (path / n).exists()]
-    lines = [set_aside(path / name) for name in foreign]
+    lines = []
+    if is_generated_model(path):
+        _keep_unless_same(path, model)
+    else:
+        lines = [set_aside(path / name) for name in contents if (path / name).exists()]
     for name, content in contents.items():
         write_atomically(path / name, content)
     return lines

@@ -12,6 +12,7 @@ from dmharness.execution.hardware import Hardware
 from dmharness.execution.sheets import Line, inert
 from dmharness.execution.work import Outcome
 from dmharness.records import CellRecord, Role, TableRecord
+from dmharness.reporting.redaction import without_paths
 from dmharness.spec.cells import Cell, Hyperparameters, Table
 
 
@@ -22,6 +23,15 @@ class CellReport:
     records: list[CellRecord]
     results: list[Line] = field(default_factory=list)
     trials: list[Line] = field(default_factory=list)
+
+    def redacted(self) -> "CellReport":
+        """The report as it is published. Only the terminal and the logs show absolute paths."""
+        records = [r.model_copy(update={"reason": without_paths(r.reason)}) for r in self.records]
+        results, trials = (
+            [line | inert({"reason": without_paths(line.get("reason", ""))}) for line in lines]
+            for lines in (self.results, self.trials)
+        )
+        return CellReport(records, results, trials)
 
 
 def cell_record(cell: Cell, **fields: Any) -> CellRecord:

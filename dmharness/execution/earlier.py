@@ -1,6 +1,8 @@
 """The results already in a folder. They stand in for the cells that `--only` leaves out."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,11 @@ from dmharness.execution.collation import CellReport, cell_record
 from dmharness.execution.sheets import Line, read_lines
 from dmharness.records import TableRecord
 from dmharness.reporting import results
+from dmharness.reporting.reading import FLAG_COLUMNS
 from dmharness.spec.cells import Cell
+
+_MARKS = ("reason", *FLAG_COLUMNS)
+"""The columns that can change while a finished run stays the same."""
 
 
 def _settings(table: TableRecord) -> object:
@@ -22,9 +28,9 @@ class Earlier:
         """Raises UserError if the files are damaged."""
         self.manifest = results.load(folder)[0]
         self.tables = {table.name: table for table in self.manifest.tables}
-        self.results = read_lines(folder / records.RESULTS_FILE)
-        self._results = _by_table(self.results)
-        self._trials = _by_table(read_lines(folder / records.TRIALS_FILE))
+        sheets = records.RESULTS_FILE, records.TRIALS_FILE
+        self._lines = {name: read_lines(folder / name) for name in sheets}
+        self._results, self._trials = map(_by_table, self._lines.values())
         self.keys: dict[str, str] = _section(origins, "cells")
         """The store's key of each cell when its rows were made."""
         self.readings = _section(origins, "readings")
@@ -49,6 +55,20 @@ class Earlier:
             for lines in (self._results, self._trials)
         )
         return CellReport(kept, [line for line in runs if float(line["seed"]) < seeds], tried)
+
+    def cells_not_in(self, files: Mapping[str, bytes]) -> list[str]:
+        """The cells that have a finished run or trial which the new files lack, or give anew."""
+        lost = set()
+        for name, lines in self._lines.items():
+            present = set(map(_content, read_lines(BytesIO(files[name]))))
+            gone = (x for x in lines if x["status"] == "ok" and _content(x) not in present)
+            lost |= {f"{line['table']}/{line['method']}" for line in gone}
+        return sorted(lost)
+
+
+def _content(line: Line) -> frozenset[tuple[str, str]]:
+    """Empty fields do not count, because another cell's metric adds one to every line."""
+    return frozenset((name, text) for name, text in line.items() if text and name not in _MARKS)
 
 
 def _section(origins: object, name: str) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,7 +13,6 @@ from dmharness.errors import UserError
 from dmharness.execution.disk import refuse_newer_format, write_atomically, writing_to
 
 RUNS_FOLDER = "runs"
-EARLIER_FOLDER = "earlier"
 ORIGINS_FILE = "origins.json"
 OWN_FILES = (records.RESULTS_FILE, records.TRIALS_FILE, ORIGINS_FILE, records.MANIFEST_FILE)
 """In the order in which they are put in place."""
@@ -37,7 +35,7 @@ def claim(folder: Path) -> Iterator[Path]:
         raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None
     try:
         with writing_to(folder):
-            _hide_from_git(runs)
+            hide_from_git(runs)
             _put_in_place(folder)
         yield runs
     finally:
@@ -60,21 +58,6 @@ def publish(folder: Path, files: Mapping[str, bytes]) -> None:
         _put_in_place(folder)
 
 
-def set_aside(folder: Path) -> Path:
-    """Copy the results to a folder of their own, which `dmharness leaderboard` can render."""
-    with writing_to(folder):
-        copy = folder / RUNS_FOLDER / EARLIER_FOLDER
-        shutil.rmtree(copy, ignore_errors=True)
-        copy.mkdir()
-        _hide_from_git(copy)
-        for name in OWN_FILES:
-            if (folder / name).exists():
-                write_atomically(copy / name, (folder / name).read_bytes())
-        (folder / EARLIER_FOLDER).mkdir(exist_ok=True)
-        places = (folder / EARLIER_FOLDER / str(number) for number in count(1))
-        return copy.rename(next(place for place in places if not place.exists()))
-
-
 def _ready(folder: Path) -> Path:
     return folder / RUNS_FOLDER / "ready"
 
@@ -89,7 +72,7 @@ def _put_in_place(folder: Path) -> None:
     shutil.rmtree(_ready(folder), ignore_errors=True)
 
 
-def _hide_from_git(folder: Path) -> None:
+def hide_from_git(folder: Path) -> None:
     if not (folder / ".gitignore").exists():
         write_atomically(folder / ".gitignore", b"*\n")
 
@@ -98,15 +81,17 @@ def read_json(path: Path) -> object:
     """None if the file is absent or damaged. Raises UserError if its format is newer."""
     try:
         stored = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
     refuse_newer_format(stored, records.FORMAT_VERSION, path)
     return stored
 
 
 def _refuse_foreign_files(folder: Path) -> None:
-    manifest = read_json(folder / records.MANIFEST_FILE)
-    ours = isinstance(manifest, dict) and {"format", "tables"} <= set(manifest)
+    # Either file shows that the folder is a run's, so that an edit to one does not disown it.
+    marks = {records.MANIFEST_FILE: {"format", "tables"}, ORIGINS_FILE: {"format", "cells"}}
+    found = [(read_json(folder / name), keys) for name, keys in marks.items()]
+    ours = any(isinstance(content, dict) and keys <= set(content) for content, keys in found)
     if ours or (folder / RUNS_FOLDER / "lock").exists():
         return
     if taken := [name for name in ("README.md", *OWN_FILES) if (folder / name).exists()]:

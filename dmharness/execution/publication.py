@@ -9,7 +9,7 @@ from pathlib import Path
 from dmharness import records
 from dmharness.data.files import load_datasets
 from dmharness.errors import UserError
-from dmharness.execution import collation, output, sheets
+from dmharness.execution import archive, collation, output, sheets
 from dmharness.execution.collation import CellReport
 from dmharness.execution.earlier import Earlier
 from dmharness.execution.hardware import Hardware
@@ -64,6 +64,7 @@ class Publication:
             self.say(f"Marked as {OTHER_CODE}: {_listed(c.name for c in self._of_other_code)}.")
 
     def write(self, registry: Registry, task_reports: Mapping[str, ReportRecord | None]) -> None:
+        self.reports = {name: report.redacted() for name, report in self.reports.items()}
         reports = [self.reports[cell.name] for cell in self.cells]
         runs = [line for report in reports for line in report.results]
         trials = [line for report in reports for line in report.trials]
@@ -76,8 +77,8 @@ class Publication:
             output.ORIGINS_FILE: f"{json.dumps(origins, indent=1, sort_keys=True)}\n".encode(),
             records.MANIFEST_FILE: f"{manifest}\n".encode(),
         }
-        if loss := self._loss(runs):
-            self.say(f"{loss}, so the earlier files are kept in {output.set_aside(self.folder)}.")
+        if loss := self._loss(files):
+            archive.keep(self.folder, loss)
         output.publish(self.folder, files)
 
     def model(self, store: Store, cell: str, seed: int) -> bytes | None:
@@ -122,20 +123,12 @@ class Publication:
         marked = [line | mark if line["status"] == "ok" else line for line in kept.results]
         return replace(kept, results=marked)
 
-    def _loss(self, runs: Sequence[sheets.Line]) -> str:
-        """Says which finished runs the new files would no longer hold."""
+    def _loss(self, files: Mapping[str, bytes]) -> str:
+        """Say which finished runs the new files would replace or remove, if any."""
         if self._earlier is None:
-            unread = (self.folder / records.RESULTS_FILE).exists()
+            unread = any((self.folder / name).exists() for name in output.OWN_FILES)
             return "The folder's results could not be read" if unread else ""
-
-        def finished(lines: Sequence[sheets.Line]) -> set[tuple[str, str, str]]:
-            return {
-                (f"{line['table']}/{line['method']}", line["role"], str(line["seed"]))
-                for line in lines
-                if line["status"] == "ok"
-            }
-
-        lost = sorted({name for name, *_ in finished(self._earlier.results) - finished(runs)})
+        lost = self._earlier.cells_not_in(files)
         return f"The results no longer have rows that they had for {_listed(lost)}" if lost else ""
 
     def _manifest(

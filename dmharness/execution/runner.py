@@ -15,7 +15,7 @@ from rich.console import Console
 from dmharness.contracts.data import Data
 from dmharness.data.files import MissingData, load_datasets
 from dmharness.deployment import export
-from dmharness.execution import collation, estimate, output, preflight, sheets
+from dmharness.execution import archive, collation, estimate, output, preflight, sheets
 from dmharness.execution.campaign import Campaign
 from dmharness.execution.executors import Executor
 from dmharness.execution.hardware import Hardware
@@ -84,7 +84,7 @@ class Run:
                 self._train(campaigns, results.keys, executor, store)
                 reports = {each.cell.name: collation.finished(each) for each in campaigns}
                 results.reports |= reports
-                with self.registry.added_reports.in_use():
+                with self.registry.added_reports.in_use(), archive.tended(folder, self.say):
                     results.write(self.registry, self.task_reports)
                     answer = leaderboard.write(folder)
                     answer += export.write_models(folder, partial(results.model, store))

@@ -1,6 +1,7 @@
 """results.csv and trials.csv as text."""
 
 from collections.abc import Iterable, Sequence
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,9 @@ def _tidy(value: object) -> object:
     return "" if value != value else f"{value:.8g}" if isinstance(value, float) else value
 
 
-def read_lines(path: Path) -> list[Line]:
+def read_lines(file: Path | BytesIO) -> list[Line]:
     """Every value as it is written, so that writing it again changes nothing."""
-    frame = pd.read_csv(path, dtype=str, na_filter=False)
+    frame = pd.read_csv(file, dtype=str, na_filter=False)
     return [dict(zip(map(str, frame), row, strict=True)) for row in frame.to_numpy()]
 
 

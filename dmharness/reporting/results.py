@@ -11,6 +11,7 @@ from dmharness import records
 from dmharness.records import CellRecord, Column, Manifest, Role, TableRecord
 from dmharness.reporting.reading import TEXT_COLUMNS as TEXT_COLUMNS
 from dmharness.reporting.reading import damaged, read_csv, read_manifest
+from dmharness.reporting.redaction import without_paths
 from dmharness.reporting.statistics import Mean, mean
 
 
@@ -124,7 +125,7 @@ def _rows(record: TableRecord, runs: pd.DataFrame, seeds: int) -> list[Row]:
 
 def _status(cell: CellRecord | None, runs: pd.DataFrame, seeds: int) -> tuple[str, str]:
     statuses = [*runs["status"], *([cell.status] if cell else [])]
-    reason = next(filter(None, [*runs["reason"], cell.reason if cell else ""]), "")
+    reason = without_paths(next(filter(None, [*runs["reason"], cell.reason if cell else ""]), ""))
     finished = f"{(runs['status'] == 'ok').sum()} of {seeds} seeds finished"
     if "failed" in statuses:
         return "failed", f"{finished}; {reason or 'no reason was stored'}"

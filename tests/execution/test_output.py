@@ -219,3 +219,15 @@ def test_each_selected_run_has_its_own_model_even_when_its_cell_is_kept(run, spe
     run(spec | {"trials": 2}, only="erm")
     assert fetched == [trained, trained]
     assert trained[0] != trained[1]
+
+
+def test_only_the_log_holds_the_path_from_an_exception(run, spec, tmp_path):
+    @dmharness.divergence
+    def reads(x, y):
+        return (tmp_path / "jo ann" / "weights.pt").read_bytes()
+
+    folder = tmp_path / "out"
+    (reason,) = set(run(spec | {"trials": 2}, add=[reads]).query("method == 'reads'")["reason"])
+    assert reason.endswith("No such file or directory: 'weights.pt'")
+    assert not any(b"jo ann" in content for content in published(folder).values())
+    assert "jo ann" in (folder / "runs/fairness-toy-logit.reads.log").read_text()
