@@ -97,7 +97,6 @@ def entry(base, **keys):
         ),
         (entry(TABLE, points_per_row=8), "tasks[0].points_per_row", "two classes"),
         ({"methods": ["erm"]} | entry(TABLE, input_scale=1), "tasks[0].input_scale", "only erm"),
-        ({"train": {"steps": 9}} | entry(TABLE, train={"steps": 5}), "train.steps", "every task"),
         (FIXED | entry(FAIR) | {"trials": 8}, "trials", "fixed value"),
     ],
 )
@@ -118,6 +117,7 @@ def test_a_key_without_effect_is_refused_with_its_cause(checked, keys, place, ca
         ({"model": {"hidden": [8]}, "tasks": [TABLE | {"model": {"encoder": "flat"}}, FAIR]}, 2),
         ({"model": {"channels": []}, "train": {"multiplier_cap": None}}, 1),
         ({"train": {"cuda_graphs": True, "precision": "bfloat16"}}, 1),
+        ({"train": {"steps": 9}} | entry(TABLE, train={"steps": 5}), 1),
         (entry(THREE_CLASSES, points_per_row=2), 1),
         (FIXED | entry(FAIR), 1),
         (FIXED | entry(FAIR) | {"trials": 0}, 1),

@@ -107,8 +107,8 @@ def test_model_and_train_merge_key_by_key(plan_dict):
 def test_a_value_and_a_range_replace_each_other(plan_dict):
     span = {"learning_rate": {"low": 0.1, "high": 0.2, "log": True}}
     value = {"learning_rate": 0.3}
-    fixed, _ = tables(plan_dict(train=span, tasks=[fair(train=value), fair()]))
-    tuned, _ = tables(plan_dict(train=value, tasks=[fair(train=span), fair()]))
+    (fixed,) = tables(plan_dict(train=span, tasks=[fair(train=value)]))
+    (tuned,) = tables(plan_dict(train=value, tasks=[fair(train=span)]))
     assert "learning_rate" not in fixed.train.ranges
     assert tuned.train.ranges["learning_rate"] == Search(0.1, 0.2)
 
