@@ -11,6 +11,9 @@ from dmharness.metrics.inputs import Floats, Integers, class_indices, finite
 PROBABILITY_TOLERANCE = 1e-2
 SMALLEST_PROBABILITY = 1e-12
 TEMPERATURE_BOUNDS = (1e-2, 1e2)
+# The rate of a Laplace prior on log T: the nats of total NLL that a factor of e must gain. Its
+# corner at T = 1 ignores weak evidence, and its constant slope is soon outweighed by more rows.
+TEMPERATURE_PRIOR_RATE = 3.0
 
 
 class Reliability(NamedTuple):
@@ -72,21 +75,29 @@ def classwise_ece(probs: ArrayLike, labels: ArrayLike, bins: int = 15) -> float:
 
 
 def fit_temperature(logits: ArrayLike, labels: ArrayLike) -> float:
-    """The T between 0.01 and 100 for which softmax(logits / T) has the least NLL."""
+    """Return the most probable T for softmax(logits / T), between 0.01 and 100.
+
+    It minimises the total NLL plus 3 |log T|. The NLL alone would send T to 0 on a few rows that
+    happen to hold no error, and the first error on new rows would then cost without limit.
+    """
     from scipy.optimize import minimize_scalar  # slow to import, and only needed here
 
     scores, truth = _scores_and_labels("logits", logits, labels)
     scores = scores - scores.max(1, keepdims=True)
-    if not scores.any():
-        return 1.0
-    mean_of_label = scores[np.arange(len(truth)), truth].mean()
+    total_of_labels = scores[np.arange(len(truth)), truth].sum()
 
     def loss(log_temperature: float) -> float:
         sharpness = np.exp(-log_temperature)
-        return float(np.log(np.exp(scores * sharpness).sum(1)).mean() - mean_of_label * sharpness)
+        total = np.log(np.exp(scores * sharpness).sum(1)).sum() - total_of_labels * sharpness
+        return float(total + TEMPERATURE_PRIOR_RATE * abs(log_temperature))
 
-    best = minimize_scalar(loss, bounds=np.log(TEMPERATURE_BOUNDS), method="bounded")
-    return float(np.exp(best.x))
+    # The NLL is convex in 1 / T, so its slope at T = 1 tells on which side the best T lies.
+    odds = np.exp(scores)
+    overconfident = ((odds * scores).sum(1) / odds.sum(1)).sum() > total_of_labels
+    lowest, highest = np.log(TEMPERATURE_BOUNDS)
+    side = (0, highest) if overconfident else (lowest, 0)
+    best = minimize_scalar(loss, bounds=side, method="bounded")
+    return float(np.exp(best.x)) if best.fun < loss(0) else 1.0
 
 
 def _binned(confidence: Floats, happened: NDArray[np.bool_], bins: int) -> Reliability:

@@ -6,7 +6,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dmharness.metrics.classification import TEMPERATURE_BOUNDS
+from dmharness.metrics.classification import TEMPERATURE_BOUNDS, TEMPERATURE_PRIOR_RATE
 from dmharness.metrics.inputs import Floats, finite
 
 LEVELS = np.arange(1, 100) / 100
@@ -39,9 +39,19 @@ def quantile_error(means: ArrayLike, deviations: ArrayLike, labels: ArrayLike) -
 
 
 def fit_deviation_scale(means: ArrayLike, deviations: ArrayLike, labels: ArrayLike) -> float:
-    """The factor on the deviations, between 0.01 and 100, that gives the least NLL."""
+    """Return the most probable factor on the deviations, between 0.01 and 100.
+
+    It has the prior of `fit_temperature`, so it minimises the total NLL plus 3 |log factor|.
+    """
     squares = np.square(_standard_errors(means, deviations, labels))
-    return float(np.clip(np.sqrt(squares.mean()), *TEMPERATURE_BOUNDS))
+    # Exact forecasts would gain without limit from a factor of 0, which no prior of constant slope
+    # could outweigh. So the rows together count as at least one deviation of error.
+    count, total = len(squares), max(float(squares.sum()), 1.0)
+    excess = total - count
+    if abs(excess) <= TEMPERATURE_PRIOR_RATE:
+        return 1.0
+    variance = total / (count + math.copysign(TEMPERATURE_PRIOR_RATE, excess))
+    return float(np.clip(math.sqrt(variance), *TEMPERATURE_BOUNDS))
 
 
 def _standard_errors(means: ArrayLike, deviations: ArrayLike, labels: ArrayLike) -> Floats:

@@ -37,7 +37,22 @@ def test_the_deviation_scale_minimises_the_nll(gaussians):
         lambda scale: -stats.norm(means, scale * deviations / 3).logpdf(labels).mean(),
         bounds=(1, 9),
     )
-    assert metrics.fit_deviation_scale(means, deviations / 3, labels) == pytest.approx(best.x, 1e-4)
+    assert metrics.fit_deviation_scale(means, deviations / 3, labels) == pytest.approx(best.x, 5e-3)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 5, 30])
+@pytest.mark.parametrize("size", [0.6, 1.05, 4.0])
+def test_the_deviation_scale_is_the_mode_of_its_posterior(rows, size):
+    grid, errors = np.geomspace(0.01, 100, 20_001), np.full(rows, size)
+    losses = -stats.norm(0, grid[:, None]).logpdf(errors).sum(1) + 3 * abs(np.log(grid))
+    found = metrics.fit_deviation_scale(np.zeros(rows), np.ones(rows), errors)
+    assert found == pytest.approx(grid[losses.argmin()], rel=1e-3)
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(1, 1), (4, 1), (7, 0.5), (28, 0.2)])
+def test_exact_forecasts_count_as_one_deviation_of_error(rows, expected):
+    exact = np.zeros(rows)
+    assert metrics.fit_deviation_scale(exact, exact + 1, exact) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -135,14 +135,47 @@ def test_temperature_is_recovered(temperature):
 
 
 def test_logits_between_zero_and_one_are_still_logits():
-    logits, labels = binary([1] * 4), [1, 1, 1, 0]
+    logits, labels = binary([1] * 40_000), [1, 1, 1, 0] * 10_000
     assert metrics.fit_temperature(logits, labels) == pytest.approx(1 / math.log(3), rel=1e-3)
 
 
 def test_temperature_of_degenerate_logits_is_bounded():
     assert metrics.fit_temperature([[3, 3]], [0]) == 1
-    assert 0.01 <= metrics.fit_temperature([[0, 1]], [1]) < 0.1
+    assert metrics.fit_temperature([[0, 1]], [1]) == 1
     assert metrics.fit_temperature([[0, 1e4]], [0]) == pytest.approx(100, rel=1e-3)
+
+
+@pytest.mark.parametrize(("rows", "errors"), [(30, 0), (30, 1), (30, 8), (5, 5), (300, 0)])
+@pytest.mark.parametrize("margin", [1.0, 4.0, 12.0])
+def test_temperature_is_the_mode_of_its_posterior(rows, errors, margin):
+    grid = np.geomspace(0.01, 100, 20_001)
+    right, wrong = np.logaddexp(0, -margin / grid), np.logaddexp(0, margin / grid)
+    expected = grid[((rows - errors) * right + errors * wrong + 3 * abs(np.log(grid))).argmin()]
+    found = metrics.fit_temperature([[0, margin]] * rows, [0] * errors + [1] * (rows - errors))
+    assert found == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("rows", [3, 10, 40])
+def test_a_temperature_from_few_rows_does_a_calibrated_model_no_harm(rows):
+    random = np.random.default_rng(0)
+
+    def draw(count):
+        labels = random.integers(2, size=count)
+        # The true log odds of two unit Gaussians that lie 4 apart.
+        return np.outer(4 * random.normal(4 * labels - 2), [0, 1]), labels
+
+    logits, labels = draw(5000)
+    temperatures = [1, *(metrics.fit_temperature(*draw(rows)) for _ in range(100))]
+    plain, *scaled = (
+        np.logaddexp(0, (1 - 2 * labels) * logits[:, 1] / t).mean() for t in temperatures
+    )
+    assert np.mean(scaled) < plain + 0.002
+    assert max(scaled) < plain + 0.06
+
+
+def test_a_few_rows_correct_a_model_that_is_far_too_confident():
+    logits, labels = forecasts(3, rows=40)
+    assert metrics.fit_temperature(8 * logits, labels) > 4
 
 
 def test_metrics_do_not_import_torch():
