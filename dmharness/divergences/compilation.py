@@ -7,6 +7,8 @@ from typing import Any
 
 import numba
 
+from dmharness.divergences import simd
+
 # Without numba's runtime a kernel cannot allocate, and so counts no references to its slices.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _SOURCES_CHECKSUM = zlib.crc32(
@@ -18,7 +20,8 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls, and cache it."""
     # numba watches only the function's own file, and would miss a change to the code that it calls.
     # It names its cache after the function, so the name carries a checksum of the whole package.
-    function.__qualname__ += f"_{_SOURCES_CHECKSUM:08x}"
+    # It carries the vector width too: a kernel misreads arrays that are laid out for another one.
+    function.__qualname__ += f"_{_SOURCES_CHECKSUM:08x}_{simd.LANE_BYTES}"
     try:
         return numba.njit(function, cache=True, **_OPTIONS)
     except RuntimeError:  # neither the install nor the user's cache folder can be written

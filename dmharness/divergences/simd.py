@@ -18,7 +18,9 @@ from numba.core import cgutils, config
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-_FEATURES = getattr(config, "CPU_FEATURES", None) or get_host_cpu_features()
+# The features that numba compiles for. NUMBA_CPU_NAME=generic makes them empty, whatever the host.
+_CHOSEN_FEATURES = getattr(config, "CPU_FEATURES", None)
+_FEATURES = get_host_cpu_features() if _CHOSEN_FEATURES is None else _CHOSEN_FEATURES
 # Two registers: enough independent work to hide latency, and few enough that no sum spills.
 LANE_BYTES = 128 if "+avx512f" in _FEATURES else 64
 CACHE_LINE_BYTES = 64

@@ -1,9 +1,9 @@
 """The compiled kernels: elementary functions, memory and the compilation cache."""
 
+import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numba
 import numpy as np
@@ -67,9 +67,20 @@ def test_kernels_compile_when_there_is_nowhere_to_cache_them():
     assert compilation.kernel(eval("lambda number: number + 1"))(1) == 2
 
 
+@pytest.fixture
+def package_copy(tmp_path):
+    """The two modules that compile kernels. A script in `tmp_path` imports them without torch."""
+    folder = tmp_path / "dmharness" / "divergences"
+    folder.mkdir(parents=True)
+    (folder.parent / "__init__.py").touch()
+    for module in (compilation, simd):
+        shutil.copy(module.__file__, folder)
+    return folder
+
+
 PROBE = """
 import numpy as np
-import compilation, simd
+from dmharness.divergences import compilation, simd
 
 @compilation.kernel
 def lowest_exponent(like):
@@ -81,9 +92,8 @@ print(vector[0, 0], len(lowest_exponent.stats.cache_hits))
 """
 
 
-def test_the_cache_is_renewed_when_code_that_a_kernel_calls_changes(tmp_path):
-    shutil.copy(compilation.__file__, tmp_path)
-    vectors, probe = Path(shutil.copy(simd.__file__, tmp_path)), tmp_path / "probe.py"
+def test_the_cache_is_renewed_when_code_that_a_kernel_calls_changes(tmp_path, package_copy):
+    vectors, probe = package_copy / "simd.py", tmp_path / "probe.py"
     probe.write_text(PROBE)
 
     def value_and_cache_hits():
@@ -94,3 +104,42 @@ def test_the_cache_is_renewed_when_code_that_a_kernel_calls_changes(tmp_path):
     assert value_and_cache_hits() == [simd.LOWEST_EXPONENT, 1]
     vectors.write_bytes(vectors.read_bytes() + b"LOWEST_EXPONENT = -7\n")
     assert value_and_cache_hits() == [-7, 0]
+
+
+OTHER_MACHINE = """
+import sys
+import numpy as np
+from numba.core import codegen
+
+codegen.get_host_cpu_features = lambda: sys.argv[1]
+from dmharness.divergences import compilation, simd
+
+if len(sys.argv) > 2:
+    simd.LANE_BYTES = int(sys.argv[2])
+
+@compilation.kernel
+def fill(like):
+    simd.store(like, 0, simd.full(like, 1))
+
+memory = np.zeros((1, 64), np.float32)
+fill(memory)
+print(simd.LANE_BYTES, int(memory.sum()) * 4, len(fill.stats.cache_hits))
+"""
+
+
+@pytest.mark.usefixtures("package_copy")
+def test_machines_of_two_vector_widths_can_share_a_cache(tmp_path):
+    script = tmp_path / "machine.py"
+    script.write_text(OTHER_MACHINE)
+    shared = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    shared.pop("NUMBA_CPU_FEATURES", None)
+
+    def bytes_expected_bytes_written_and_cache_hits(*arguments):
+        command = [sys.executable, script, *arguments]
+        run = subprocess.run(command, capture_output=True, check=True, env=shared)
+        return [int(word) for word in run.stdout.split()]
+
+    assert bytes_expected_bytes_written_and_cache_hits("+avx2") == [64, 64, 0]
+    # Generic code has one width on every host, and any other width has kernels of its own.
+    assert bytes_expected_bytes_written_and_cache_hits("+avx2,+avx512f") == [64, 64, 1]
+    assert bytes_expected_bytes_written_and_cache_hits("+avx2", "128") == [128, 128, 0]
