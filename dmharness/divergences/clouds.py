@@ -11,8 +11,12 @@ from torch import Tensor
 
 from dmharness.divergences.arrays import Array, detached, from_numbers, library, tensor_view, zeros
 from dmharness.divergences.known_gradient import KnownGradient
+from dmharness.weightless import may_hold_zeros, onto_support
 
 TensorLike = Tensor | ArrayLike
+
+# A point of weight 0 is kept within this distance of the others, so that no cost overflows.
+FARTHEST_WEIGHTLESS = 1e9
 
 
 class _Trained(NamedTuple):
@@ -32,6 +36,7 @@ class Clouds:
 
     xp: Any  # the library of the arrays
     points: Array  # [R, N, d]
+    support: Array  # as `points`, but each point of weight 0 lies on one that has weight
     weights: Array  # [R, N]; each cloud's sum to 1
     sides: tuple[slice, slice]  # where x and y lie among the N
     precision: torch.dtype  # of the arrays
@@ -48,7 +53,9 @@ class Clouds:
     def replica(self, index: int) -> "Clouds":
         """One replica's points and weights, as a stack of one."""
         one = slice(index, index + 1)
-        return replace(self, points=self.points[one], weights=self.weights[one])
+        return replace(
+            self, points=self.points[one], support=self.support[one], weights=self.weights[one]
+        )
 
     def spread(self, terms: Array) -> Array:
         """The table that gives each point its cloud's column of `terms` [R, 2, 2]."""
@@ -114,6 +121,7 @@ def pool(
     clouds = Clouds(
         xp,
         points,
+        points,
         zeros(points, len(points), size),
         sides,
         precision,
@@ -129,6 +137,8 @@ def pool(
     )
     _set_weights(clouds, "x_weights", x_weights, sides[0], check)
     _set_weights(clouds, "y_weights", y_weights, sides[1], check)
+    if x_weights is not None or y_weights is not None:
+        _set_aside_weightless(clouds)
     return clouds
 
 
@@ -181,6 +191,18 @@ def _set_weights(
     if _trains(tensor):
         tensor = tensor if replicas == 1 or tensor.dim() == 2 else tensor.expand(replicas, size)
         clouds.trained_weights.append(_Trained(tensor, side, total))
+
+
+def _set_aside_weightless(clouds: Clouds) -> None:
+    weights = tensor_view(clouds.weights)
+    if not may_hold_zeros(weights):
+        return
+    given = clouds.points
+    support = detached(onto_support(tensor_view(given), weights), clouds.precision)
+    clouds.points = clouds.support = support
+    if clouds.trained_weights:
+        # The gradient in a weight of 0 is the one result that depends on where its point lies.
+        clouds.points = support + (given - support).clip(-FARTHEST_WEIGHTLESS, FARTHEST_WEIGHTLESS)
 
 
 def _trains(tensor: Tensor) -> bool:

@@ -128,7 +128,9 @@ class _Problem:
         from scipy.optimize import minimize  # slow to import, and training never needs it
 
         # In these units the dual's curvature is about the same along every coordinate.
-        units = 0.1 * temperature / np.sqrt(self.y_weights + 0.01 / len(start))
+        units = (
+            0.1 * temperature / np.sqrt(self.y_weights + 0.01 / np.count_nonzero(self.y_weights))
+        )
         last: _Dual
 
         def objective(offsets: Floats) -> tuple[float, Floats]:

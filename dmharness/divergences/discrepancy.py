@@ -8,6 +8,7 @@ from torch.nn import functional
 from dmharness.divergences.arrays import Array, arange, detached, tensor_view, zeros
 from dmharness.divergences.clouds import Clouds, TensorLike, as_tensor, pool
 from dmharness.divergences.pairwise import pairs_of
+from dmharness.weightless import support_first
 
 MEDIAN_POINTS = 512
 
@@ -32,7 +33,7 @@ def mmd(
     Args:
         x, y: [n, d] and [m, d] for a scalar, or [R, n, d] and [R, m, d] for R independent values.
         bandwidths: A number, a sequence, or a tensor [R, B]. None takes the median distance
-            between distinct points. Ratios of 2 are cheapest: they share one exponential.
+            between distinct points of positive weight. Ratios of 2 share one exponential.
         x_weights, y_weights: [n] or [R, n], non-negative. They are normalised.
         x_rows, y_rows: Integer ids [n] and [m], shared by the replicas. Points with one id are not
             independent draws, so their pairs are dropped from all three terms.
@@ -117,7 +118,8 @@ def _row_ids(
 def _bandwidths(given: TensorLike | None, clouds: Clouds, check: bool) -> Array:
     """[R, B]"""
     if given is None:
-        return detached(_median_distance(tensor_view(clouds.points)), clouds.precision)
+        median = _median_distance(tensor_view(clouds.support), tensor_view(clouds.weights))
+        return detached(median, clouds.precision)
     replicas = len(clouds.points)
     scales = clouds.length_scales("bandwidths", given, check)
     if 0 in scales.shape or scales.shape[:-1] not in ((), (replicas,)):
@@ -128,10 +130,15 @@ def _bandwidths(given: TensorLike | None, clouds: Clouds, check: bool) -> Array:
     return zeros(scales, replicas, 1) + scales
 
 
-def _median_distance(points: Tensor) -> Tensor:
-    """[R, 1]: the median distance between points that differ, or 1 if none do."""
-    stride = -(-points.shape[1] // MEDIAN_POINTS)
-    sample = points[:, ::stride]
+def _median_distance(points: Tensor, weights: Tensor) -> Tensor:
+    """[R, 1]: the median distance between points that have weight and differ, or 1 if none do."""
+    size, counts = points.shape[1], (weights != 0).sum(1, keepdim=True)
+    strides = (counts + MEDIAN_POINTS - 1) // MEDIAN_POINTS
+    places = strides * torch.arange(min(size, MEDIAN_POINTS), device=points.device)
+    chosen = support_first(weights).gather(1, places.clamp(max=size - 1))
+    # Replicas differ in how many points have weight. NaN fills the rest, and the median skips it.
+    sample = points.take_along_dim(chosen[..., None], 1)
+    sample = sample.masked_fill((places >= counts)[..., None], torch.nan)
     # Only direct differences make the distance between equal points exactly zero.
     distances = torch.cdist(sample, sample, compute_mode="donot_use_mm_for_euclid_dist").flatten(1)
     apart = torch.where(distances > 0, distances, torch.nan)

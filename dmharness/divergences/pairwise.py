@@ -22,7 +22,7 @@ class Pairs(Protocol):
     """
 
     def diameters(self) -> Array:
-        """[R]: the diagonal of each replica's bounding box."""
+        """[R]: the diagonal of the bounding box of each replica's points that have weight."""
 
     def update(self, potentials: Array, temperature: Array, moves: Array) -> None:
         """Move the table `potentials`, in place, part of the way to its softmin.

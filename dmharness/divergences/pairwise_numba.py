@@ -23,7 +23,7 @@ class NumbaPairs:
     def __init__(self, clouds: Clouds, p: int, floor: float, laxity: Array) -> None:
         self.points, self.weights = np.ascontiguousarray(clouds.points), clouds.weights
         self._geometry = self.points, self.weights, clouds.split, p, floor
-        self._laxity = laxity
+        self._support, self._laxity = clouds.support, laxity
         self._no_gradient = self.points[:0]
         self._softmin_memory: tuple[Any, ...] = ()
         self._costs_ready = False
@@ -31,7 +31,8 @@ class NumbaPairs:
     def diameters(self) -> Array:
         replicas, _, dimension = self.points.shape
         diameters = np.empty(replicas, self.points.dtype)
-        _diameters(self.points, np.empty((2, dimension), self.points.dtype), diameters)
+        corners = np.empty((2, dimension), self.points.dtype)
+        _diameters(np.ascontiguousarray(self._support), corners, diameters)
         return diameters
 
     def update(self, potentials: Array, temperature: Array, moves: Array) -> None:

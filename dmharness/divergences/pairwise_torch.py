@@ -16,14 +16,14 @@ class TorchPairs:
     def __init__(self, clouds: Clouds, p: int, floor: float, laxity: Tensor) -> None:
         self.clouds, self.p, self.floor, self.laxity = clouds, p, floor, laxity
         # Distances come from inner products, which cancel badly far from the origin.
-        self.points: Tensor = clouds.points - clouds.points.mean(1, keepdim=True)
+        self.points: Tensor = clouds.points - clouds.support.mean(1, keepdim=True)
         self.log_weights = clouds.weights.log()
         replicas, size, _ = self.points.shape
         self.block_rows = max(1, BLOCK_BYTES // (replicas * size * self.points.element_size()))
         self.stored = self._costs(slice(0, size)) if self.block_rows >= size else None
 
     def diameters(self) -> Tensor:
-        lowest, highest = self.clouds.points.aminmax(dim=1)
+        lowest, highest = self.clouds.support.aminmax(dim=1)
         diagonals: Tensor = torch.linalg.vector_norm(highest - lowest, dim=1)
         return diagonals
 

@@ -58,13 +58,49 @@ def test_lists_integers_and_array_views_are_accepted(divergence):
     assert half == pytest.approx(expected.item(), rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ["annealed", "converged", "mmd"])
-def test_weights_are_normalised_and_zeros_drop_points(name, backend):
+WITH_OPTIONS = {
+    **DIVERGENCES,
+    "unbalanced": partial(sinkhorn, converge=False, reach=1.0),
+    "converged unbalanced": partial(sinkhorn, blur=0.3, reach=1.0),
+    "biased mmd": partial(mmd, unbiased=False),
+}
+
+
+@pytest.mark.parametrize("trained", [False, True], ids=["fixed weights", "trained weights"])
+@pytest.mark.parametrize("name", WITH_OPTIONS)
+def test_points_of_weight_0_change_no_value_and_no_gradient(name, trained, backend, relative_error):
     x, y = torch.randn(12, 2), torch.randn(9, 2) + 1
-    # The extra points lie inside the bounding box, so that the schedule stays the same.
-    padded = torch.cat([y, x[:3]])
-    found = DIVERGENCES[name](x, padded, x_weights=[40] * 12, y_weights=[7] * 9 + [0] * 3)
-    assert found == pytest.approx(DIVERGENCES[name](x, y).item(), rel=1e-3)
+
+    def results(extra):
+        count = len(extra)
+        first, second = torch.cat([extra, x]).requires_grad_(), torch.cat([y, -extra])
+        a = torch.tensor([0.0] * count + [40.0] * 12, requires_grad=trained)
+        value = WITH_OPTIONS[name](first, second, x_weights=a, y_weights=[7] * 9 + [0] * count)
+        gradients = torch.autograd.grad(value, [first, a] if trained else [first])
+        assert not gradients[0][:count].any()
+        assert all(gradient.isfinite().all() for gradient in gradients)
+        return value, *(gradient[count:] for gradient in gradients)
+
+    expected = results(x[:0])
+    for distance in (7, 1e5, 1e30):
+        for found, wanted in zip(results(distance * torch.randn(20, 2)), expected, strict=True):
+            assert relative_error(found, wanted) < 2e-3
+
+
+def test_the_median_bandwidth_samples_each_replicas_points_of_positive_weight():
+    x, y = torch.randn(2, 700, 2).double(), torch.randn(2, 300, 2).double() + 1
+    kept = torch.rand(2, 700) < torch.tensor([[0.1], [0.9]])
+    expected = torch.stack([mmd(x[replica, kept[replica]], y[replica]) for replica in (0, 1)])
+    torch.testing.assert_close(mmd(x, y, x_weights=kept), expected)
+
+
+def test_the_gradient_in_a_weight_of_0_is_the_slope_of_the_value():
+    x, y = torch.randn(2, 6, 2).double()
+    weights = torch.tensor([0.0, 1, 1, 1, 1, 1], dtype=torch.float64, requires_grad=True)
+    value = mmd(x, y, 1.0, x_weights=weights)
+    raised = mmd(x, y, 1.0, x_weights=weights.detach().clamp(min=1e-7))
+    slope = torch.autograd.grad(value, weights)[0][0]
+    assert slope.item() == pytest.approx((raised - value).item() / 1e-7, rel=1e-4)
 
 
 def test_gradient_reaches_the_weights_alone(divergence, backend):
@@ -99,11 +135,22 @@ def test_gradients_come_back_in_the_shape_and_precision_of_each_input(divergence
     torch.testing.assert_close(gradients(*inputs), gradients(*plain))
 
 
-def test_second_derivatives_are_refused(divergence):
-    x = torch.randn(5, 2, requires_grad=True)
-    (gradient,) = torch.autograd.grad(divergence(x, x.detach() + 1) ** 2, x, create_graph=True)
+@pytest.mark.parametrize("power", [1, 2])
+@pytest.mark.parametrize("second", [0, 1], ids=["points", "weights"])
+@pytest.mark.parametrize("first", [0, 1], ids=["points", "weights"])
+def test_second_derivatives_are_refused(divergence, first, second, power):
+    leaves = torch.randn(5, 2, requires_grad=True), torch.randn(5, requires_grad=True)
+    value = divergence(leaves[0].tanh(), torch.randn(4, 2), x_weights=leaves[1].softmax(0))
+    (gradient,) = torch.autograd.grad(value**power, leaves[first], create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
-        gradient.sum().backward()
+        torch.autograd.grad(gradient.square().sum(), leaves[second])
+
+
+def test_a_gradient_can_still_be_differentiated_in_a_factor_on_the_value(divergence):
+    x, y, direction = torch.randn(3, 5, 2)
+    _, slope = torch.autograd.functional.jvp(lambda x: divergence(x, y), x, direction)
+    (gradient,) = torch.autograd.grad(divergence(x.requires_grad_(), y), x)
+    torch.testing.assert_close(slope, (gradient * direction).sum())
 
 
 def test_grad_mode_is_untouched(divergence):

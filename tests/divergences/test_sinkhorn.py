@@ -88,7 +88,9 @@ def test_training_loss_agrees_with_geomloss(n, m, dimension, blur, p, backend, r
     ]
     a, x, b, y = (tensor.requires_grad_() for tensor in inputs)
     found = sinkhorn(x, y, p, blur, converge=False, x_weights=a, y_weights=b)
-    reference = geomloss.SamplesLoss("sinkhorn", p=p, blur=blur, backend="tensorized")
+    # Left to itself, geomloss would count the points of weight 0 in the diameter.
+    diameter = np.linalg.norm(np.ptp(torch.cat([x, y[b > 0]]).detach().double().numpy(), axis=0))
+    reference = geomloss.SamplesLoss(p=p, blur=blur, diameter=diameter, backend="tensorized")
     expected = reference((a / a.sum()).double(), x.double(), (b / b.sum()).double(), y.double())
     assert relative_error(found, expected) < 1e-4
     trained = inputs if n > 1 else inputs[1:]

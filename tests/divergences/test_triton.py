@@ -65,3 +65,15 @@ def test_gpu_kernels_keep_nan_to_its_replica(use_triton, name):
     x[0, 1, 0] = torch.nan
     use_triton()
     assert LOSSES[name](x, y, check=False).isnan().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("name", ["sinkhorn", "p = 1", "reach", "mmd"])
+def test_gpu_kernels_ignore_far_points_of_weight_0(use_triton, name, relative_error):
+    x, y = torch.randn(2, 4, 3, requires_grad=True), torch.randn(2, 3, 3) + 1
+    far = torch.tensor([1e4, 1e30]).view(2, 1, 1).expand(2, 1, 3)
+    weights = torch.tensor([0.0, 1, 1, 1, 1], device=DEVICE, requires_grad=True)
+    expected = LOSSES[name](x, y)
+    use_triton()
+    found = LOSSES[name](torch.cat([far, x], 1).to(DEVICE), y.to(DEVICE), x_weights=weights).cpu()
+    assert relative_error(found, expected) < 1e-3
+    assert relative_error(*(torch.autograd.grad(v.sum(), x)[0] for v in (found, expected))) < 1e-3
