@@ -1,7 +1,6 @@
 """Intrinsic measures: how far apart groups of points lie, whatever the task."""
 
 from dataclasses import dataclass
-from itertools import combinations
 from statistics import fmean
 
 import numpy as np
@@ -14,6 +13,7 @@ from dmharness.divergences.clouds import TensorLike, as_tensor
 from dmharness.evaluation import whitening
 from dmharness.evaluation.probe import probe
 from dmharness.metrics import group_members
+from dmharness.metrics.pairs import compared_pairs
 
 BANDWIDTHS = (1.0, 5.0, 10.0, 15.0, 20.0, 25.0)
 
@@ -44,11 +44,14 @@ def measure(
 ) -> Measures:
     """Measure the distance between the groups of `points`, averaged over pairs of groups.
 
+    With more than ten groups, the average is over a sample of the pairs that holds every group.
+
     Args:
         points: [n, d], or [n] for one dimension.
         groups: A label of any kind for each point.
         whiten: Whiten the pooled points first, so that no invertible affine map of them changes
-            the result. Leave it off for probabilities, whose scale has a meaning.
+            the result. Leave it off for probabilities, whose scale has a meaning. With fewer
+            than five points for each direction in which they vary, columns are only standardised.
         points_per_group: The most points of each group that the divergences see; None for all.
             Their bias depends on it, so compare values only at one setting. The whitening and
             the probe use every point.
@@ -62,15 +65,19 @@ def measure(
     members = [random.permutation(rows) for rows in _checked_groups(groups, len(given))]
     whitened = whitening.whiten(given)
     rank = whitened.shape[1]
-    if rank == 0:
+    wide = len(given) < whitening.POINTS_PER_DIRECTION * rank
+    if wide:
+        whitened = whitening.standardise(given, rank)
+    elif rank == 0:
         whitened = whitened.new_zeros(len(given), 1)
     compared = whitened if whiten else given.double()
 
     by_pair = []
-    for first, second in combinations(members, 2):
+    for pair in compared_pairs(len(members), cycles=1):
+        first, second = (members[group] for group in pair)
         x, y = compared[first[:points_per_group]], compared[second[:points_per_group]]
         mixed = torch.cat([x, y])[random.permutation(len(x) + len(y))].split([len(x), len(y)])
-        separation = probe(whitened[first], whitened[second])
+        separation = probe(whitened[first], whitened[second], wide)
         values = {
             "sinkhorn": float(sinkhorn(x, y)),
             "sinkhorn_null": float(sinkhorn(mixed[0], mixed[1])),

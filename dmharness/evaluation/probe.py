@@ -1,8 +1,11 @@
-"""How well a held-out classifier tells two whitened samples apart.
+"""How well a held-out classifier tells two samples apart.
 
 Three closed-form scorers (linear, quadratic and kernel) are fitted on one third of the points,
 combined into a probability on the second third, and judged on the last; then the thirds rotate.
 Each sees only distances and inner products, so a rotation of the points changes nothing.
+
+Those scorers need whitened points. With too few points to whiten, they get the leading principal
+components, and two regularised scorers that read every column join them.
 """
 
 import math
@@ -12,12 +15,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from dmharness.evaluation.whitening import POINTS_PER_DIRECTION
+
 FOLDS = 3
 FEWEST_POINTS = 2 * FOLDS
 LANDMARKS = 128
 # Squared kernel widths, as shares of the total variance. The landmarks take them in turn.
 KERNEL_WIDTHS = (1.0, 1 / 4, 1 / 16, 1 / 128)
 NEWTON_STEPS = 10
+PRIOR_POINTS = 4
+LEAST_RIDGE = 1e-4
+# Standardised columns have a spread of at most 1, and a part of the points may have none.
+LEAST_SPREAD = 1e-6
 
 Pair = tuple[Tensor, Tensor]
 
@@ -27,16 +36,21 @@ class Separation(NamedTuple):
     js_distance: float
 
 
-def probe(first: Tensor, second: Tensor) -> Separation:
-    """The AUC and Jensen-Shannon distance between shuffled samples; NaN if one is too small."""
+def probe(first: Tensor, second: Tensor, wide: bool = False) -> Separation:
+    """The AUC and Jensen-Shannon distance between shuffled samples; NaN if one is too small.
+
+    The points must be whitened, or if they are `wide`, standardised.
+    """
     if min(len(first), len(second)) < FEWEST_POINTS:
         return Separation(math.nan, math.nan)
     folds = [(first[fold::FOLDS], second[fold::FOLDS]) for fold in range(FOLDS)]
     aucs, losses = [], []
     for fold in range(FOLDS):
-        scorers = _Scorers(folds[fold])
+        scorers = _WideScorers(folds[fold]) if wide else _Scorers(folds[fold])
         calibration, test = folds[fold - 1], folds[fold - 2]
-        slopes = _logistic_regression(scorers(calibration[0]), scorers(calibration[1]))
+        scores = scorers(calibration[0]), scorers(calibration[1])
+        trusted = _trusted(*scores, wide)
+        slopes = _logistic_regression(scores[0] * trusted, scores[1] * trusted)
         low, high = (scorers(points) @ slopes for points in test)
         aucs.append(_auc(low, high))
         losses.append(float(softplus(low).mean() + softplus(-high).mean()) / 2)
@@ -69,12 +83,68 @@ class _Scorers:
             ],
             dim=1,
         )
-        # Latents have heavy tails; left unbounded, a few outliers would set the calibration.
-        return torch.cat([torch.ones_like(scores[:, :1]), 4 * torch.asinh(scores / 4)], dim=1)
+        return torch.cat([torch.ones_like(scores[:, :1]), _compressed(scores)], dim=1)
 
     def _bumps(self, points: Tensor) -> Tensor:
         exponents = torch.cdist(points, self.landmarks).square_().mul_(self.rates)
         return exponents.clamp_(min=-50).exp_()
+
+
+class _WideScorers:
+    """Maps points [n, d] to [n, 6]: `_Scorers` of their leading components, a ridge discriminant,
+    and a discriminant of their norm, which shows a difference in spread."""
+
+    def __init__(self, samples: Pair) -> None:
+        pooled = torch.cat(samples)
+        self.centre = pooled.mean(0)
+        _, values, axes = torch.linalg.svd(pooled - self.centre, full_matrices=False)
+        count = max(1, len(pooled) // POINTS_PER_DIRECTION)
+        spreads = values[:count] / math.sqrt(len(pooled))
+        self.components = axes[:count].T / (spreads + LEAST_SPREAD)
+        self.leading = _Scorers((self._leading(samples[0]), self._leading(samples[1])))
+
+        # Standardising shrank the very columns that separate the groups. Scaling by the spread
+        # within the groups restores them, and PRIOR_POINTS steadies the estimates of that spread.
+        means = [sample.mean(0) for sample in samples]
+        residuals = torch.cat([sample - mean for sample, mean in zip(samples, means, strict=True)])
+        variances = residuals.square().mean(0)
+        variances = variances.lerp(variances.mean(), PRIOR_POINTS / (PRIOR_POINTS + len(pooled)))
+        self.scales = 1 / (variances.sqrt() + LEAST_SPREAD)
+        self.middle = (means[0] + means[1]) / 2
+        self.slope = _ridge_solve(residuals * self.scales, (means[1] - means[0]) * self.scales)
+        self.radial = _discriminant(_log_radii(samples[0]), _log_radii(samples[1]), ridge=0.1)
+
+    def __call__(self, points: Tensor) -> Tensor:
+        linear = (points - self.middle) * self.scales @ self.slope
+        scores = torch.stack([linear, _log_radii(points) @ self.radial[0] + self.radial[1]], dim=1)
+        return torch.cat([self.leading(self._leading(points)), _compressed(scores)], dim=1)
+
+    def _leading(self, points: Tensor) -> Tensor:
+        leading: Tensor = (points - self.centre) @ self.components
+        return leading
+
+
+def _log_radii(points: Tensor) -> Tensor:
+    return (points.square().mean(1, keepdim=True) + LEAST_SPREAD**2).log()
+
+
+def _ridge_solve(residuals: Tensor, gap: Tensor) -> Tensor:
+    """Solve (covariance + ridge) slope = gap through the [n, n] Gram matrix, however large d is.
+
+    The ridge is the median variance of a principal component, which is mostly sampling noise.
+    """
+    count, width = residuals.shape
+    gram = residuals @ residuals.T
+    typical = torch.linalg.eigvalsh(gram)[-min(count, width) :].median()
+    ridge = max(float(typical), LEAST_RIDGE * width)
+    gram.diagonal().add_(ridge)
+    solved: Tensor = torch.linalg.solve(gram, residuals @ gap)
+    return (gap - residuals.T @ solved) * count / ridge
+
+
+def _compressed(scores: Tensor) -> Tensor:
+    # Latents have heavy tails; left unbounded, a few outliers would set the calibration.
+    return 4 * torch.asinh(scores / 4)
 
 
 def _moments(sample: Tensor) -> Pair:
@@ -99,6 +169,19 @@ def _discriminant(first: Tensor, second: Tensor, ridge: float) -> Pair:
     covariance.diagonal().add_(ridge / min(len(first), len(second)))
     slope = torch.linalg.solve(covariance, second_mean - first_mean)
     return slope, -slope @ (first_mean + second_mean) / 2
+
+
+def _trusted(first: Tensor, second: Tensor, wide: bool) -> Tensor:
+    """Return whether each column of the two samples' scores may enter the probability.
+
+    A scorer does worse than chance if it has memorised points whose copies are in the other group.
+    Turned round, it would tell two identical samples apart. Wide points are always memorised;
+    for others, it takes a scorer that is three standard errors under chance to show it.
+    """
+    aucs = torch.tensor([_auc(*columns) for columns in zip(first.T, second.T, strict=True)])
+    error = math.sqrt((1 / len(first) + 1 / len(second)) / 12)
+    memorised = wide or bool(aucs.min() < 0.5 - 3 * error)
+    return aucs >= (0.5 if memorised else 0)
 
 
 def _logistic_regression(first: Tensor, second: Tensor) -> Tensor:

@@ -11,6 +11,9 @@ from torch import Tensor
 NOISE_MARGIN = 4
 # The float64 decomposition has errors of its own, which grow with the number of points.
 FINEST_RESOLUTION = 1e-14
+# With fewer points for each direction, whitening fits their noise and evens out their distances.
+# In the limit, n points of rank n - 1 all lie equally far apart, whatever their groups.
+POINTS_PER_DIRECTION = 5
 
 
 def whiten(points: Tensor) -> Tensor:
@@ -27,15 +30,31 @@ def whiten(points: Tensor) -> Tensor:
     return whitened
 
 
-def _principal_coordinates(points: Tensor) -> Tensor:
-    count, width = points.shape
+def standardise(points: Tensor, rank: int) -> Tensor:
+    """Return the columns that vary, centred and of equal variance, in float64.
+
+    This stands in for `whiten` when there are too few points, and has the same total variance.
+    """
+    columns = _relative_columns(points)
+    spreads = columns.square().mean(0).sqrt()
+    real = spreads > NOISE_MARGIN * _resolution(points)
+    return columns[:, real] / spreads[real] * math.sqrt(rank / int(real.sum()))
+
+
+def _relative_columns(points: Tensor) -> Tensor:
+    """Return the centred columns, each divided by its magnitude."""
     # Rounding error is relative to a column's magnitude, not to its spread. Dividing by the
     # magnitude makes it equal in all columns, so that one cutoff serves for every direction.
     columns = points.double()
     magnitudes = columns.abs().amax(0)
     columns = columns / torch.where(magnitudes > 0, magnitudes, 1)
     magnitudes = columns.square().mean(0).sqrt()
-    columns = (columns - columns.mean(0)) / torch.where(magnitudes > 0, magnitudes, 1)
+    return (columns - columns.mean(0)) / torch.where(magnitudes > 0, magnitudes, 1)
+
+
+def _principal_coordinates(points: Tensor) -> Tensor:
+    count, width = points.shape
+    columns = _relative_columns(points)
     # Decomposing the points, not their covariance, avoids squaring the condition number.
     triangle = torch.linalg.qr(columns, mode="r").R
     _, singular_values, directions = torch.linalg.svd(triangle, full_matrices=False)

@@ -1,4 +1,5 @@
 import math
+import sys
 from dataclasses import asdict
 from itertools import combinations
 
@@ -103,6 +104,63 @@ def test_more_groups_are_averaged_over_pairs():
     found = dmharness.measure([places[group] for group in groups], groups, whiten=False)
     costs = [(u - v) ** 2 / 2 for u, v in combinations(places.values(), 2)]
     assert found.sinkhorn == pytest.approx(np.mean(costs))
+
+
+def test_many_groups_cost_one_pair_each_and_estimate_the_mean_over_all_pairs(monkeypatch):
+    calls, module = [], sys.modules["dmharness.evaluation.measure"]
+    monkeypatch.setattr(module, "sinkhorn", lambda *pair: calls.append(pair) or sinkhorn(*pair))
+    groups = np.arange(64).repeat(2)
+    found = dmharness.measure(groups, groups, whiten=False)
+    costs = [(u - v) ** 2 / 2 for u, v in combinations(range(64), 2)]
+    assert found.sinkhorn == pytest.approx(np.mean(costs), rel=0.25)
+    assert len(calls) == 2 * 64
+
+
+WIDE = [(60, 768), (100, 100), (102, 100), (200, 100)]
+
+
+@pytest.mark.parametrize(("count", "dimension"), WIDE)
+def test_separated_groups_of_few_points_are_told_apart_in_any_units(count, dimension):
+    points, groups = two_groups(count // 2, dimension)
+    points += 3 * groups[:, None]
+    found = dmharness.measure(points, groups, paper=True)
+    assert (found.probe_auc, found.rank) == (1, min(count - 1, dimension))
+    assert found.js_distance > 0.95
+    assert found.sinkhorn > 3 * found.sinkhorn_null
+    assert found.mmd > 10 * abs(found.mmd_null)
+    rescaled = np.c_[points * np.geomspace(1e-6, 1e6, dimension), np.full(count, 0.1)]
+    again = dmharness.measure(rescaled, groups, paper=True)
+    assert asdict(again) == pytest.approx(asdict(found), rel=0.01)
+
+
+@pytest.mark.parametrize(("count", "dimension"), WIDE)
+def test_few_points_of_one_distribution_score_as_their_null(count, dimension):
+    found = dmharness.measure(*two_groups(count // 2, dimension))
+    assert found.probe_auc == pytest.approx(0.5, abs=0.15)
+    assert found.js_distance < 0.2
+    assert found.sinkhorn == pytest.approx(found.sinkhorn_null, rel=0.03)
+    assert abs(found.mmd) < 0.01
+
+
+@pytest.mark.parametrize("difference", ["one column", "spread", "low rank", "behind factors"])
+def test_the_probe_finds_other_differences_among_few_points(difference):
+    points, groups = two_groups(60, 400, shift=10 * (difference == "one column"))
+    random, second = np.random.default_rng(1), groups[:, None]
+    if difference == "spread":
+        points *= 1 + second
+    elif difference == "low rank":
+        points = (points[:, :50] + second) @ random.normal(size=(50, 400))
+    elif difference == "behind factors":
+        points += second + 5 * random.normal(size=(120, 5)) @ random.normal(size=(5, 400))
+    assert dmharness.measure(points, groups).probe_auc > 0.95
+
+
+@pytest.mark.parametrize(("size", "dimension"), [(100, 400), (200, 16)])
+def test_two_copies_of_a_sample_are_not_told_apart(size, dimension):
+    sample = np.random.default_rng(0).normal(size=(size, dimension))
+    found = dmharness.measure(np.r_[sample, sample], np.arange(2).repeat(size))
+    assert found.probe_auc == pytest.approx(0.5, abs=0.08)
+    assert [found.sinkhorn, found.js_distance] == pytest.approx([0, 0], abs=0.05)
 
 
 def test_the_seed_alone_fixes_the_result():
