@@ -57,20 +57,23 @@ class GroupClassifier(CriticMethod):
 
     def lower_bound(self, clouds: Sequence[Cloud]) -> Tensor:
         """On the JSD [R], in nats, if the critic was not trained on these points."""
-        return self._bound([self.shown(cloud) for cloud in clouds])
+        return self._bound(self._all_shown(clouds))
 
     def critic_loss(self, clouds: Sequence[Cloud]) -> Tensor:
-        clouds = [self.shown(cloud) for cloud in clouds]
-        parts = [cloud.points[:, :SLOPE_POINTS] for cloud in clouds]
+        clouds = self._all_shown(clouds)
+        samples = [cloud.sample(SLOPE_POINTS) for cloud in clouds]
+        parts = [sample.points for sample in samples]
         points = self.critic_inputs(parts).requires_grad_()
         logits = torch.split(self.critic(points), [part.shape[1] for part in parts], dim=1)
         # With two groups this is the log odds of each point's own group.
         margins = [2 * (part[:, :, own] - part.mean(2)).sum() for own, part in enumerate(logits)]
         (slopes,) = torch.autograd.grad(margins, points, create_graph=True)
-        return self.slope_penalty * slopes.float().square().sum(2).mean(1) - self._bound(clouds)
+        counted = torch.cat([sample.has_weight() for sample in samples], 1)
+        steepness = (slopes.float().square().sum(2) * counted).sum(1) / counted.sum(1)
+        return self.slope_penalty * steepness - self._bound(clouds)
 
     def penalty(self, clouds: Sequence[Cloud]) -> Tensor:
-        clouds = [self.shown(cloud) for cloud in clouds]
+        clouds = self._all_shown(clouds)
         mistaken = [
             clouds[group].mean(torch.cat([guess[:, :group], guess[:, group + 1 :]], 1).logsumexp(1))
             for group, guess in enumerate(self._log_probabilities(clouds))
@@ -80,6 +83,9 @@ class GroupClassifier(CriticMethod):
     def divergence(self, clouds: Sequence[Cloud]) -> Tensor:
         # A critic that does worse than chance has been outrun; that is no sign of a better match.
         return self.lower_bound(clouds).abs()
+
+    def _all_shown(self, clouds: Sequence[Cloud]) -> list[Cloud]:
+        return [self.shown(cloud.on_support()) for cloud in clouds]
 
     def _log_probabilities(self, shown: Sequence[Cloud]) -> Sequence[Tensor]:
         """For each cloud [R, groups, n], what the critic makes of its points."""

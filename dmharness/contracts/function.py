@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from dmharness.contracts.method import Cloud, Method, PairwiseMethod, Setup
+from dmharness.divergences.known_gradient import differentiable_once
 from dmharness.errors import PluginError
+from dmharness.metrics.pairs import compared_pairs
 from dmharness.training.randomness import seeded_globals
 
 Function = Callable[[Tensor, Tensor], Tensor]
@@ -23,21 +25,30 @@ class FunctionMethod(PairwiseMethod):
         self.randomness = setup.randomness
 
     def between(self, first: Cloud, second: Cloud) -> Tensor:
-        xs, ys = self._unweighted(first), self._unweighted(second)
+        return self.penalty([first, second])
+
+    def penalty(self, clouds: Sequence[Cloud]) -> Tensor:
+        replicas = list(zip(*map(self._unweighted, clouds), strict=True))
         # Libraries raise on NaN, which would take the healthy replicas down with that one.
-        healthy = (xs.detach().sum((1, 2)) + ys.detach().sum((1, 2))).isfinite().tolist()
+        totals = [torch.cat(groups).detach().sum() for groups in replicas]
+        healthy = torch.stack(totals).isfinite().tolist()
         seeds = (self.randomness.uniform() * 2**24).long().tolist()
         return torch.stack(
             [
-                self._call(x, y, seed) if finite else x.new_tensor(torch.nan)
-                for x, y, seed, finite in zip(xs, ys, seeds, healthy, strict=True)
+                self._mean_over_pairs(groups, seed) if finite else groups[0].new_tensor(torch.nan)
+                for groups, seed, finite in zip(replicas, seeds, healthy, strict=True)
             ]
         )
 
-    def _call(self, x: Tensor, y: Tensor, seed: int) -> Tensor:
+    def _mean_over_pairs(self, groups: Sequence[Tensor], seed: int) -> Tensor:
         """The global generators follow the replica's own stream, whatever shares its stack."""
+        with seeded_globals([seed], groups[0].device):
+            values = [self._call(groups[i], groups[j]) for i, j in compared_pairs(len(groups))]
+        return values[0] if len(values) == 1 else torch.stack(values).mean()
+
+    def _call(self, x: Tensor, y: Tensor) -> Tensor:
         # geomloss, for one, switches gradients back on whatever mode it was called in.
-        with seeded_globals([seed], x.device), torch.set_grad_enabled(torch.is_grad_enabled()):
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
             value = type(self).function(x, y)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value)
@@ -46,23 +57,32 @@ class FunctionMethod(PairwiseMethod):
             raise TypeError(f"'{self.name}' returned a value with no gradient, so it cannot train")
         return value.reshape(()).to(x)
 
-    def _unweighted(self, cloud: Cloud) -> Tensor:
-        """One point for each data row, drawn by weight, with the gradient of the row's mean.
+    def _unweighted(self, cloud: Cloud) -> Sequence[Tensor]:
+        """Draw by weight, for each replica, one point for each data row that has weight.
 
         The function cannot see weights, so without this it would ignore a forecast altogether.
+        A drawn point has the gradient of its row's mean.
         """
+        cloud = cloud.on_support()
         if cloud.weights is None:
-            return cloud.points
+            return cloud.points.unbind()
         count = cloud.points.shape[1]
         if cloud.rows is None:
-            shares = cloud.weights[:, None, :].expand(-1, count, -1)
+            shares = cloud.weights[:, None, :] * cloud.has_weight()[:, :, None]
         else:
             shares = cloud.weights[:, None, :] * (cloud.rows.unique()[:, None] == cloud.rows)
-        shares = shares / shares.sum(2, keepdim=True)
+        totals = shares.sum(2, keepdim=True)
+        empty = totals == 0
+        shares = shares / totals.masked_fill(empty, 1)
         thresholds = self.randomness.uniform(shares.shape[1], 1)
         chosen = torch.searchsorted(shares.detach().cumsum(2), thresholds, right=True)
         drawn = cloud.points.take_along_dim(chosen.clamp(max=count - 1), dim=1)
-        return drawn + (shares - shares.detach()) @ cloud.points.detach()
+        if shares.requires_grad:
+            drawn = drawn + (shares - shares.detach()) @ cloud.points.detach()
+            drawn = differentiable_once(drawn, cloud.weights, cloud.points)
+        if not empty.any():
+            return drawn.unbind()
+        return [points[kept] for points, kept in zip(drawn, ~empty[:, :, 0], strict=True)]
 
 
 class Divergence:

@@ -6,9 +6,8 @@ so no operation may mix values along the first axis.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import Enum
-from itertools import combinations
 from typing import Annotated, ClassVar, Self
 
 import torch
@@ -16,7 +15,9 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from dmharness.contracts import options as base
+from dmharness.metrics.pairs import compared_pairs
 from dmharness.training.randomness import Randomness
+from dmharness.weightless import may_hold_zeros, onto_support, support_first
 
 
 class Need(Enum):
@@ -51,6 +52,36 @@ class Cloud:
         if self.weights is None:
             return values.sum(1).float() / values.shape[1]
         return torch.einsum("rn...,rn->r...", values.float(), self.weights)
+
+    def on_support(self) -> "Cloud":
+        """Return the cloud with each point of weight 0 moved onto a point that has weight.
+
+        Where it lay can then change no result. Neither it nor its weight gets a gradient.
+        """
+        weights = self.weights
+        if weights is None or not may_hold_zeros(weights):
+            return self
+        points = onto_support(self.points, weights)
+        return replace(self, points=points, weights=weights.masked_fill(weights == 0, 0))
+
+    def sample(self, count: int) -> "Cloud":
+        """Return the first `count` points that have weight, with their weights as they are.
+
+        If there are too few, points of weight 0 fill the sample. Tasks put points in random order.
+        """
+        points, weights = self.points, self.weights
+        if weights is None:
+            return Cloud(points[:, :count])
+        if not may_hold_zeros(weights):
+            return Cloud(points[:, :count], weights[:, :count])
+        chosen = support_first(weights)[:, :count]
+        return Cloud(points.take_along_dim(chosen[:, :, None], 1), weights.gather(1, chosen))
+
+    def has_weight(self) -> Tensor:
+        """Return [R, n], which holds 1 for each point that has weight and 0 for the others."""
+        if self.weights is None:
+            return self.points.new_ones(self.points.shape[:2], dtype=torch.float32)
+        return (self.weights != 0).float()
 
     def detach(self) -> "Cloud":
         """Without gradients, and without the posterior."""
@@ -150,14 +181,15 @@ class Method(nn.Module, ABC):
 
 
 class PairwiseMethod(Method):
-    """A method defined on two clouds, and averaged over all pairs of groups."""
+    """A method defined on two clouds, and averaged over the pairs of groups in `compared_pairs`."""
 
     @abstractmethod
     def between(self, first: Cloud, second: Cloud) -> Tensor:
         """The divergence [R] of two clouds."""
 
     def penalty(self, clouds: Sequence[Cloud]) -> Tensor:
-        return torch.stack([self.between(*pair) for pair in combinations(clouds, 2)]).mean(0)
+        pairs = compared_pairs(len(clouds))
+        return torch.stack([self.between(clouds[i], clouds[j]) for i, j in pairs]).mean(0)
 
 
 class NoMatching(Method):

@@ -17,6 +17,7 @@ from torch import Tensor
 from dmharness.contracts.critic import SLOPE_POINTS, CriticMethod
 from dmharness.contracts.method import Cloud, Setup
 from dmharness.contracts.options import Search
+from dmharness.metrics.pairs import compared_pairs
 
 
 class WassersteinCritic(CriticMethod):
@@ -30,7 +31,7 @@ class WassersteinCritic(CriticMethod):
         slope_penalty: Annotated[float, Field(ge=0)] = 10.0
 
     def __init__(self, options: Sequence[Options], setup: Setup) -> None:
-        firsts, seconds = torch.triu_indices(setup.groups, setup.groups, 1)
+        firsts, seconds = torch.tensor(compared_pairs(setup.groups)).unbind(1)
         super().__init__(options, setup, len(firsts))
         self.randomness = setup.randomness
         members = torch.eye(setup.groups).to(setup.randomness.device)
@@ -39,24 +40,27 @@ class WassersteinCritic(CriticMethod):
 
     def critic_loss(self, clouds: Sequence[Cloud]) -> Tensor:
         count = min(SLOPE_POINTS, *(cloud.points.shape[1] for cloud in clouds))
-        ends = torch.stack([cloud.points[:, :count] for cloud in clouds], 1)
+        samples = [cloud.sample(count).on_support() for cloud in clouds]
+        ends = torch.stack([sample.points for sample in samples], 1)
         shares = self.randomness.uniform(len(self.firsts), count, 1)
         places = ends.index_select(1, self.firsts).lerp(ends.index_select(1, self.seconds), shares)
         scores = self._scores([places.requires_grad_().flatten(1, 2)])
         of_own_pair = scores.unflatten(1, (-1, count)).diagonal(dim1=1, dim2=3)
         (gradients,) = torch.autograd.grad(of_own_pair.sum(), places, create_graph=True)
         excess = (torch.linalg.vector_norm(gradients, dim=3) - 1).relu()
-        loss: Tensor = self.slope_penalty * excess.square().mean((1, 2))
-        return loss - self._gaps(clouds).mean(1)
+        weighted = torch.stack([sample.has_weight() for sample in samples], 1)
+        counted = weighted.index_select(1, self.firsts) * weighted.index_select(1, self.seconds)
+        steepness: Tensor = (excess.square() * counted).sum((1, 2)) / counted.sum((1, 2))
+        return self.slope_penalty * steepness - self._gaps(self._scored(clouds)).mean(1)
 
     def penalty(self, clouds: Sequence[Cloud]) -> Tensor:
         # -f is as good a witness as f, so the model gains nothing by overtaking the critic.
-        return self._gaps(clouds).abs().mean(1)
+        return self._gaps(self._scored(clouds)).abs().mean(1)
 
     def divergence(self, clouds: Sequence[Cloud]) -> Tensor:
         # The size of a gap would be above 0 by chance. Here each half of the points takes the sign
         # from the other half, which gives equal groups 0 on average.
-        first, second = (self._gaps(half) for half in zip(*map(_halves, clouds), strict=True))
+        first, second = map(self._gaps, zip(*map(_halves, self._scored(clouds)), strict=True))
         return (first * second.sign() + second * first.sign()).mean(1) / 2
 
     def _scores(self, points: Sequence[Tensor]) -> Tensor:
@@ -64,17 +68,24 @@ class WassersteinCritic(CriticMethod):
         scores: Tensor = self.critic(self.critic_inputs(points))
         return scores.float() / self.gain
 
-    def _gaps(self, clouds: Sequence[Cloud]) -> Tensor:
-        """[R, pairs]: E f(x) - E f(y)."""
+    def _scored(self, clouds: Sequence[Cloud]) -> list[Cloud]:
+        """Return the clouds with the critic's scores in place of their points."""
+        clouds = [cloud.on_support() for cloud in clouds]
         sizes = [cloud.points.shape[1] for cloud in clouds]
         scores = torch.split(self._scores([cloud.points for cloud in clouds]), sizes, 1)
-        means = [cloud.mean(own) for cloud, own in zip(clouds, scores, strict=True)]
+        return [Cloud(own, cloud.weights) for cloud, own in zip(clouds, scores, strict=True)]
+
+    def _gaps(self, scored: Sequence[Cloud]) -> Tensor:
+        """[R, pairs]: E f(x) - E f(y)."""
+        means = [cloud.mean(cloud.points) for cloud in scored]
         return (torch.stack(means, 1) * self.signs).sum(1)
 
 
 def _halves(cloud: Cloud) -> list[Cloud]:
-    points = cloud.points.tensor_split(2, 1)
+    """Split the points that have weight into an earlier and a later half."""
     if cloud.weights is None:
-        return [Cloud(half) for half in points]
-    weights = [half / half.sum(1, keepdim=True) for half in cloud.weights.tensor_split(2, 1)]
-    return [Cloud(*half) for half in zip(points, weights, strict=True)]
+        return [Cloud(half) for half in cloud.points.tensor_split(2, 1)]
+    ranks = cloud.has_weight().cumsum(1)
+    earlier = 2 * ranks <= ranks[:, -1:] + 1
+    halves = cloud.weights * earlier, cloud.weights * ~earlier
+    return [Cloud(cloud.points, half / half.sum(1, keepdim=True)) for half in halves]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dmharness.contracts.method import Cloud, Method, Setup
 from dmharness.contracts.options import Search
+from dmharness.divergences.known_gradient import differentiable_once
 
 from .pairs import masses, squared_distances
 
@@ -39,6 +40,7 @@ class Energy(Method):
         self.signs = (1 - setup.groups * within) / math.comb(setup.groups, 2)
 
     def penalty(self, clouds: Sequence[Cloud]) -> Tensor:
+        clouds = [cloud.on_support() for cloud in clouds]
         points, weights = torch.cat([cloud.points for cloud in clouds], 1), masses(clouds)
         fixed = points.detach()
         centred = fixed - fixed.mean(1, keepdim=True)
@@ -53,7 +55,8 @@ class Energy(Method):
                 pulls = (weights.mT @ partners).div_(distances).mul_(kept)
                 half = (centred * pulls.sum(2, keepdim=True)).baddbmm_(pulls, centred, alpha=-1)
             value = 2 * ((points - fixed) * half).sum((1, 2))
-        return value + (weights @ distances.mul_(kept) * partners).sum((1, 2))
+        value = value + (weights @ distances.mul_(kept) * partners).sum((1, 2))
+        return differentiable_once(value, points, weights) if points.requires_grad else value
 
 
 def _from_different_rows(clouds: Sequence[Cloud], points: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from dmharness.divergences import mmd
 
 from .pairs import masses, squared_distances
 
-FEW = slice(64)
+FEW = 64
 """The points of each cloud that give HSIC(z, z): their order is random, and it is only a scale."""
 LEAST_SPREAD = 1e-6
 """Added to HSIC(z, z), which is 0 when all points are equal."""
@@ -64,10 +64,7 @@ class HSIC(PairwiseMethod):
 
     def _spread(self, clouds: Sequence[Cloud]) -> Tensor:
         """HSIC(z, z) [R]: the mean square of the doubly centred kernel."""
-        samples = [
-            Cloud(c.points[:, FEW], None if c.weights is None else c.weights[:, FEW])
-            for c in clouds
-        ]
+        samples = [cloud.sample(FEW).on_support() for cloud in clouds]
         points, shares = torch.cat([sample.points for sample in samples], 1), masses(samples)
         weights = (shares / shares.sum(2, keepdim=True)).mean(1, keepdim=True)
         centred = points - points.detach().mean(1, keepdim=True)

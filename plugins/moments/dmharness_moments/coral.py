@@ -34,10 +34,11 @@ class Coral(MomentMethod):
 
     def moments(self, cloud: Cloud) -> Tensor:
         mean = cloud.mean(cloud.points)[:, None]
-        # The covariance is stationary in its centre, so no gradient is lost here.
-        centred = cloud.points - mean.detach()
+        # A fixed centre spares a backward pass through all the points. `drift` is 0, as is the
+        # gradient of its square: it restores the centre's part in the second derivative.
+        centred, drift = cloud.points - mean.detach(), mean - mean.detach()
         weights = 1 / centred.shape[1] if cloud.weights is None else cloud.weights[:, :, None]
-        covariance = centred.mT @ (centred * weights)
+        covariance = (centred.mT @ (centred * weights)).baddbmm(drift.mT, drift, alpha=-1)
         return torch.cat([covariance, mean], 1) if self.means else covariance
 
     def distance(self, gaps: Tensor) -> Tensor:

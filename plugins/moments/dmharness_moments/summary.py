@@ -2,16 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from itertools import combinations
 
 import torch
 from torch import Tensor
 
 from dmharness.contracts.method import Cloud, Method
+from dmharness.metrics.pairs import compared_pairs
 
 
 class MomentMethod(Method):
-    """A distance between the moments of two clouds, averaged over all pairs of groups."""
+    """A distance between the moments of two clouds, averaged over pairs of groups."""
 
     replayable = True
 
@@ -26,6 +26,6 @@ class MomentMethod(Method):
         return norms.sum(-1)
 
     def penalty(self, clouds: Sequence[Cloud]) -> Tensor:
-        moments = [self.moments(cloud) for cloud in clouds]
-        gaps = torch.stack([first - second for first, second in combinations(moments, 2)])
+        moments = [self.moments(cloud.on_support()) for cloud in clouds]
+        gaps = torch.stack([moments[i] - moments[j] for i, j in compared_pairs(len(clouds))])
         return self.distance(gaps).mean(0)

@@ -37,6 +37,7 @@ class SlicedWasserstein(PairwiseMethod):
     def penalty(self, clouds: Sequence[Cloud]) -> Tensor:
         dimension = clouds[0].points.shape[2]
         directions = functional.normalize(self.randomness.normal(dimension, self.directions), dim=1)
+        clouds = [cloud.on_support() for cloud in clouds]
         projected = [replace(cloud, points=cloud.points @ directions) for cloud in clouds]
         return math.sqrt(dimension) * super().penalty(projected)
 
