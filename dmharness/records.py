@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
@@ -79,8 +79,8 @@ class TableRecord(Record):
     columns: list[Column]
     references: dict[str, str]
     """A description of each row that is not a method."""
-    validation_rows: dict[str, int]
-    test_rows: dict[str, int]
+    validation_rows: dict[str, NonNegativeInt]
+    test_rows: dict[str, NonNegativeInt]
     """By group. Both are empty if the table's data was never loaded."""
     facts: dict[str, float]
     seeds_per_stack: int = 0
@@ -109,8 +109,8 @@ class DatasetRecord(Record):
 class Manifest(Record):
     format: int = FORMAT_VERSION
     name: str
-    seeds: int
-    trials: int
+    seeds: PositiveInt
+    trials: NonNegativeInt
     spec: dict[str, Any]
     tables: list[TableRecord]
     datasets: dict[str, DatasetRecord]

@@ -53,7 +53,8 @@ def _parts(value: object) -> dict[str, object] | None:
     attributes = _class_attributes(value) | vars(value)
     if isinstance(value, nn.Module):
         for register in _REGISTERS:
-            attributes |= attributes.pop(register)
+            attributes |= vars(value)[register]
+            del attributes[register]
     return {f".{name}": part for name, part in attributes.items()}
 
 

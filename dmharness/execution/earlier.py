@@ -11,7 +11,7 @@ from dmharness.execution.collation import CellReport, cell_record
 from dmharness.execution.sheets import Line, read_lines
 from dmharness.records import TableRecord
 from dmharness.reporting import results
-from dmharness.reporting.reading import FLAG_COLUMNS
+from dmharness.reporting.reading import FLAG_COLUMNS, damaged
 from dmharness.spec.cells import Cell
 
 _MARKS = ("reason", *FLAG_COLUMNS)
@@ -19,19 +19,29 @@ _MARKS = ("reason", *FLAG_COLUMNS)
 
 
 def _settings(table: TableRecord) -> object:
-    """Less the precision, which differs between machines that run one spec."""
-    return table.options, table.model, table.train | {"precision": None}
+    """Return the table's settings without `precision`, which depends on the machine."""
+    return (
+        table.task,
+        table.dataset,
+        table.site,
+        table.options,
+        table.model,
+        table.train | {"precision": None},
+    )
 
 
 class Earlier:
     def __init__(self, folder: Path, origins: object) -> None:
         """Raises UserError if the files are damaged."""
-        self.manifest = results.load(folder)[0]
+        self.manifest, tables = results.load(folder)
+        for table in tables:
+            if fault := _lack(table):
+                raise damaged(folder / records.MANIFEST_FILE, f"table {table.record.name} {fault}")
         self.tables = {table.name: table for table in self.manifest.tables}
         sheets = records.RESULTS_FILE, records.TRIALS_FILE
         self._lines = {name: read_lines(folder / name) for name in sheets}
         self._results, self._trials = map(_by_table, self._lines.values())
-        self.keys: dict[str, str] = _section(origins, "cells")
+        self.keys = {k: v for k, v in _section(origins, "cells").items() if isinstance(v, str)}
         """The store's key of each cell when its rows were made."""
         self.readings = _section(origins, "readings")
 
@@ -64,6 +74,18 @@ class Earlier:
             gone = (x for x in lines if x["status"] == "ok" and _content(x) not in present)
             lost |= {f"{line['table']}/{line['method']}" for line in gone}
         return sorted(lost)
+
+
+def _lack(table: results.TableResults) -> str:
+    """What the manifest lacks, of all that it takes to tell whether the table's rows still hold."""
+    record = table.record
+    cells = {(cell.method, cell.role) for cell in record.cells}
+    for row in table.rows:
+        if row.role != "reference" and (row.method, row.role) not in cells:
+            return f"has no cell for '{row.label}', which {records.RESULTS_FILE} has rows of"
+        if len(row.runs) and record.dataset not in table.manifest.datasets:
+            return f"is on '{record.dataset}', which is not among the datasets"
+    return "" if isinstance(record.train.get("precision"), str) else "states no train.precision"
 
 
 def _content(line: Line) -> frozenset[tuple[str, str]]:

@@ -18,6 +18,7 @@ from dmharness.execution.store import Store, cell_key
 from dmharness.execution.tuning import TRIALS_PER_STACK
 from dmharness.records import DatasetRecord, Manifest, ReportRecord, TableRecord
 from dmharness.registry import Registry
+from dmharness.reporting.reading import REMEDY
 from dmharness.spec.cells import Cell
 from dmharness.spec.models import Spec
 
@@ -41,6 +42,8 @@ class Publication:
     keys: dict[str, str] = field(default_factory=dict)
     """By cell, the key in the store of the runs that its rows come from."""
     _earlier: Earlier | None = None
+    _damage: str = f"{records.MANIFEST_FILE} is absent"
+    """Why the folder's results, if it has any, could not be read."""
     _of_other_code: list[Cell] = field(default_factory=list)
 
     def begin(self, trained: Sequence[Cell], data_dir: Path | None) -> None:
@@ -54,6 +57,7 @@ class Publication:
             except UserError as error:
                 if not all(cell.skip_reason for cell in others):
                     raise UserError(f"--only keeps the folder's other rows, but {error}") from None
+                self._damage = str(error).removesuffix(f". {REMEDY}")
         self._look_at_data_of(others, data_dir)
         for cell in others:
             if cell.skip_reason:
@@ -127,7 +131,7 @@ class Publication:
         """Say which finished runs the new files would replace or remove, if any."""
         if self._earlier is None:
             unread = any((self.folder / name).exists() for name in output.OWN_FILES)
-            return "The folder's results could not be read" if unread else ""
+            return f"The folder's results could not be read ({self._damage})" if unread else ""
         lost = self._earlier.cells_not_in(files)
         return f"The results no longer have rows that they had for {_listed(lost)}" if lost else ""
 

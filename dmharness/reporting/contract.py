@@ -79,7 +79,7 @@ class TaskReport:
 
 def proportion_error(row: Row, column: str, test_rows: int) -> float:
     share = row.mean(column).value
-    if not test_rows or not 0 <= share <= 1:
+    if test_rows <= 0 or not 0 <= share <= 1:
         return math.nan
     # A perfect score on few rows is no certainty: count at least Agresti and Coull's two misses.
     rarer = max(min(share, 1 - share), 2 / (test_rows + 4))

@@ -13,6 +13,7 @@ from dmharness.reporting.document import one_line, plain
 from dmharness.reporting.standings import Standings
 
 
+@sections.naming_failed_reports()
 def write(folder: Path) -> list[str]:
     """Bring every page, table and figure up to date. Returns the opening answer as sentences."""
     with _file_errors():
@@ -25,6 +26,7 @@ def write(folder: Path) -> list[str]:
     return [*(plain(answer(standings)) for standings in plan.board), *moved, *plan.warnings]
 
 
+@sections.naming_failed_reports()
 def check(folder: Path) -> list[str]:
     """A sentence for each file that `write` would change, and for each unfinished cell."""
     with _file_errors():
@@ -43,6 +45,7 @@ def check(folder: Path) -> list[str]:
     ]
 
 
+@sections.naming_failed_reports()
 def recommended(folder: Path) -> dict[str, str]:
     """By table, the method to use, or else the nearest miss. Tables with no result are left out."""
     board = sections.at_hand().board(results.load(folder)[1])

@@ -22,10 +22,13 @@ FLAG_COLUMNS = ("selected", "oracle_selected")
 ROLES: tuple[Role, ...] = get_args(Role)
 GUARD = re.compile(r"^'(?='*[=+\-@\t\r])")
 """The apostrophe that keeps a spreadsheet from taking a cell of text for a formula."""
+REMEDY = "Restore it, or run its spec again."
+LARGEST = 1e150
+"""A value beyond it is undefined, as an infinite one is, because its variance would overflow."""
 
 
 def damaged(path: Path | str, cause: object) -> UserError:
-    return UserError(f"{path} is damaged: {cause}. Restore it, or run its spec again.")
+    return UserError(f"{path} is damaged: {cause}. {REMEDY}")
 
 
 def _read_text(path: Path) -> str:
@@ -43,13 +46,20 @@ def read_manifest(path: Path) -> Manifest:
     try:
         stored = json.loads(_read_text(path))
         refuse_newer_format(stored, records.FORMAT_VERSION, path)
-        return Manifest.model_validate(stored)
-    except json.JSONDecodeError as error:
-        raise damaged(path, error) from None
+        manifest = Manifest.model_validate(stored)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "top level"
         raise damaged(path, f"{where}: {first['msg']}") from None
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, error) from None
+    names = [table.name for table in manifest.tables]
+    for table in manifest.tables:
+        if names.count(table.name) > 1:
+            raise damaged(path, f"two tables are named {table.name}")
+        if not table.columns:
+            raise damaged(path, f"table {table.name} has no columns to show")
+    return manifest
 
 
 def read_csv(path: Path, required: Sequence[str], key: str, manifest: Manifest) -> pd.DataFrame:
@@ -80,7 +90,7 @@ def read_csv(path: Path, required: Sequence[str], key: str, manifest: Manifest) 
         else:
             try:
                 numbers = np.array([float(text or "nan") for text in frame[name]], dtype=float)
-                frame[name] = np.where(np.isfinite(numbers), numbers, np.nan)
+                frame[name] = np.where(np.abs(numbers) < LARGEST, numbers, np.nan)
             except ValueError as error:
                 if name in numeric:
                     raise damaged(path, f"column '{name}': {error}") from None
@@ -88,7 +98,10 @@ def read_csv(path: Path, required: Sequence[str], key: str, manifest: Manifest) 
     tables = [table.name for table in manifest.tables]
     for name, valid in (("table", tables), ("role", ROLES), ("status", get_args(Status))):
         if unknown := sorted(set(frame[name]) - set(valid)):
-            raise damaged(path, f"{name} '{unknown[0]}' is not one of {', '.join(valid)}")
+            known = f"the tables in {records.MANIFEST_FILE}: " if name == "table" else ""
+            raise damaged(path, f"{name} '{unknown[0]}' is not one of {known}{', '.join(valid)}")
+    if not (frame[key] % 1 == 0).all():
+        raise damaged(path, f"column '{key}' must hold a whole number in every row")
     if frame.duplicated(["table", "method", "role", key]).any():
         raise damaged(path, f"a cell has two rows for one {key}")
     return frame

@@ -4,10 +4,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+from pydantic import TypeAdapter, ValidationError
 
 from dmharness import records
+from dmharness.errors import UserError
 from dmharness.records import CellRecord, Column, Manifest, Role, TableRecord
 from dmharness.reporting.reading import TEXT_COLUMNS as TEXT_COLUMNS
 from dmharness.reporting.reading import damaged, read_csv, read_manifest
@@ -77,7 +80,21 @@ class TableResults:
         for column in self.record.columns:
             if column.name == name:
                 return column
-        raise damaged(records.MANIFEST_FILE, f"table {self.record.name} has no column '{name}'")
+        raise UserError(
+            f"In {records.MANIFEST_FILE}, table {self.record.name} has no column '{name}', which "
+            "its report needs. If the file was edited, restore it. If the task shows other columns "
+            "than the one that it derives from, give it a report of its own."
+        )
+
+    def option(self, name: str, kind: Any) -> Any:
+        """One of the task's options, which must be there and have the type `kind`."""
+        where = f"the option '{name}' of table {self.record.name}"
+        if name not in self.record.options:
+            raise damaged(records.MANIFEST_FILE, f"{where} is absent")
+        try:
+            return TypeAdapter(kind).validate_python(self.record.options[name], strict=True)
+        except ValidationError as error:
+            raise damaged(records.MANIFEST_FILE, f"{where}: {error.errors()[0]['msg']}") from None
 
     def lacks(self, column: Column) -> bool:
         """Whether rows finished and none has this metric, as with a target that has no labels."""
@@ -94,8 +111,6 @@ class TableResults:
 def load(folder: Path) -> tuple[Manifest, list[TableResults]]:
     """Read the manifest and both CSV files. Raises UserError if one is absent or damaged."""
     manifest = read_manifest(folder / records.MANIFEST_FILE)
-    if bare := [record.name for record in manifest.tables if not record.columns]:
-        raise damaged(folder / records.MANIFEST_FILE, f"table {bare[0]} has no columns to show")
     runs = read_csv(folder / records.RESULTS_FILE, records.RESULT_COLUMNS, "seed", manifest)
     trials = read_csv(folder / records.TRIALS_FILE, records.TRIAL_COLUMNS, "trial", manifest)
     trials = trials.sort_values(["method", "trial"], kind="stable")
@@ -133,7 +148,8 @@ def _status(cell: CellRecord | None, runs: pd.DataFrame, seeds: int) -> tuple[st
         return "skipped", reason or "no reason was stored"
     if runs.empty or "missing" in statuses:
         return "missing", reason or "it has not been run"
-    return ("ok", "") if list(runs.index) == list(range(seeds)) else ("incomplete", finished)
+    complete = len(runs) == seeds and list(runs.index) == list(range(seeds))
+    return ("ok", "") if complete else ("incomplete", finished)
 
 
 def _numbers(frame: pd.DataFrame, column: str, file: str) -> "pd.Series[float]":

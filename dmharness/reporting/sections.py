@@ -1,5 +1,6 @@
 """The hooks of a report plugin, the reports at hand, and which of them judges a table."""
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,7 +12,7 @@ from pluggy import PluginManager
 
 from dmharness.added import AddedFile, adding, cause_of
 from dmharness.entry_points import BrokenPlugin, load_entry_points
-from dmharness.errors import PluginError
+from dmharness.errors import PluginError, UserError
 from dmharness.hookspecs import hookspec
 from dmharness.records import MANIFEST_FILE, ReportRecord, TableRecord
 from dmharness.reporting.contract import TaskReport
@@ -106,6 +107,24 @@ class Sections:
             f"'{used.task}' from {used.source}, which is not at hand. {remedy}"
         )
         raise PluginError("\n  ".join([cause, *map(str, self.broken)]))
+
+
+@contextmanager
+def naming_failed_reports() -> Iterator[None]:
+    """Turn an exception in a report into a message. It may have met an edited manifest."""
+    try:
+        yield
+    except (UserError, OSError):
+        raise
+    except Exception as error:
+        for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if isinstance(report := frame.f_locals.get("self"), TaskReport):
+                raise PluginError(
+                    f"The report {type(report).__name__} failed with {cause_of(error)} "
+                    f"({frame.f_code.co_filename}, line {line}). If {MANIFEST_FILE} or a CSV file "
+                    "was edited, restore it. Otherwise the report needs mending."
+                ) from error
+        raise
 
 
 def at_hand() -> Sections:

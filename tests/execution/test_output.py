@@ -231,3 +231,34 @@ def test_only_the_log_holds_the_path_from_an_exception(run, spec, tmp_path):
     assert reason.endswith("No such file or directory: 'weights.pt'")
     assert not any(b"jo ann" in content for content in published(folder).values())
     assert "jo ann" in (folder / "runs/fairness-toy-logit.reads.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda manifest: manifest.pop("tables"), "tables: Field required"),
+        (lambda manifest: manifest["datasets"].clear(), "'toy', which is not among the datasets"),
+        (lambda manifest: manifest["tables"][0]["cells"].pop(1), "has no cell for 'mmd'"),
+        (lambda manifest: manifest["tables"][0]["train"].clear(), "states no train.precision"),
+    ],
+)
+def test_an_edited_manifest_is_named_by_a_rerun(run, spec, tmp_path, capsys, edit, cause):
+    run(spec)
+    path = tmp_path / "out/manifest.json"
+    edit(manifest := json.loads(path.read_text()))
+    path.write_text(json.dumps(manifest))
+    shutil.rmtree(tmp_path / "out/runs")  # as in a fresh clone
+    with pytest.raises(UserError, match=f"manifest.json is damaged: .*{cause}"):
+        run(spec, only="erm")
+    run(spec)
+    assert cause in capsys.readouterr().err
+    assert json.loads((tmp_path / "out/earlier/1/manifest.json").read_text()) == manifest
+
+
+def test_rows_with_an_edited_origin_are_marked_as_of_other_code(run, spec, tmp_path):
+    run(spec)
+    origins = {"format": 1, "cells": {"fairness-toy-logit/mmd": [1]}}
+    (tmp_path / "out/origins.json").write_text(json.dumps(origins))
+    assert set(run(spec, only="erm").query("method == 'mmd'")["reason"]) == {OTHER_CODE}
+    stored = json.loads((tmp_path / "out/origins.json").read_text())
+    assert stored["cells"]["fairness-toy-logit/mmd"] == ""

@@ -174,6 +174,10 @@ def test_an_unclosed_excerpt_does_not_swallow_the_readme(folder, tmp_path):
     [
         ("manifest.json", '"format":1', '"format":99,"more":1', "format, 99.*Upgrade"),
         ("manifest.json", '"seeds":3', '"seeds":"many"', "manifest.json is damaged: seeds"),
+        ("manifest.json", '"seeds":3', '"seeds":0', "manifest.json is damaged: seeds"),
+        ("manifest.json", '"a":400', '"a":-400', "damaged: tables.0.test_rows.a"),
+        ("manifest.json", '"name":"sorting-toy"', '"name":"x"', "tables in manifest.json: x"),
+        ("results.csv", "new,1,", "new,,", "column 'seed' must hold a whole number"),
         ("manifest.json", "{", "", "manifest.json is damaged"),
         ("results.csv", "0.82", "high", "column 'accuracy'.*'high'"),
         ("results.csv", ",0.82,", ",", "row 5 has"),
@@ -240,3 +244,28 @@ def test_torch_is_never_imported(tmp_path):
 
 def test_results_stored_in_format_1_still_open():
     assert recommended(Path(__file__).parent / "format-1") == {"fairness-adult-logit": "sinkhorn"}
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda table: table["options"].pop("min_dp_ratio"), "'min_dp_ratio' of table .* absent"),
+        (lambda table: table["options"].update(min_dp_ratio="high"), "'min_dp_ratio' .* number"),
+        (lambda table: table["options"].update(max_gap=0.1, criterion="odd"), "'criterion' of"),
+        (lambda table: table["columns"].pop(0), "has no column 'accuracy', which its report"),
+    ],
+)
+def test_what_a_report_misses_in_an_edited_manifest_is_named(tmp_path, edit, message):
+    folder = shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "edited")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    edit(manifest["tables"][0])
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(UserError, match=f"manifest.json.*{message}"):
+        check(folder)
+
+
+def test_an_exception_in_a_report_becomes_a_message(folder, monkeypatch):
+    monkeypatch.setattr(sections, "load_entry_points", lambda _: ([plugin("own")], []))
+    monkeypatch.setattr(Cautious, "caveat", lambda self, row: self.table.record.options["bound"])
+    with pytest.raises(PluginError, match=r"Cautious failed with KeyError: 'bound' \(.*line \d+"):
+        write(folder)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import pandas as pd
 
@@ -13,7 +13,7 @@ from dmharness.reporting.document import Figure, Panel, Series
 from dmharness.reporting.results import Row, TableResults
 from dmharness.reporting.wording import inline, number
 
-from .selection import CONSTANT, Requirement, meets
+from .selection import CONSTANT, GAPS, Requirement, meets
 
 
 class FairnessReport(TaskReport):
@@ -26,7 +26,7 @@ class FairnessReport(TaskReport):
 
     def __init__(self, table: TableResults) -> None:
         super().__init__(table)
-        self.required = Requirement.of(table.record.options)
+        self.required = _requirement(table)
         self.metric, self.title = self.required.column.name, inline(self.required.column.title)
         self.bound = f"{self.required.bound:g}"
         self.limit = "required" if self.required.sign > 0 else "allowed"
@@ -134,6 +134,15 @@ class FairnessReport(TaskReport):
     def _on_validation(self, row: Row) -> "pd.Series[float]":
         """An undefined seed counts as the worst, so that collapsing to one class earns nothing."""
         return row.values(f"validation_{self.metric}").fillna(self.required.worst)
+
+
+def _requirement(table: TableResults) -> Requirement:
+    """Only the options that state the requirement are read, and their types are checked."""
+    stored = table.record.options
+    # A run stores one of the two bounds, and null for the other.
+    by_gap = stored.get("max_gap") is not None or stored.get("min_dp_ratio", "absent") is None
+    kinds = {"max_gap": float, "criterion": Literal[*GAPS]} if by_gap else {"min_dp_ratio": float}
+    return Requirement.of({name: table.option(name, kind) for name, kind in kinds.items()})
 
 
 def pareto_front(trials: pd.DataFrame, required: Requirement) -> pd.DataFrame:
