@@ -83,6 +83,8 @@ class TableRecord(Record):
     test_rows: dict[str, NonNegativeInt]
     """By group. Both are empty if the table's data was never loaded."""
     facts: dict[str, float]
+    left_out: dict[str, str] = {}
+    """Columns that the task kept from the model, each with the reason."""
     seeds_per_stack: int = 0
     report: ReportRecord | None = None
     """None if the task had no report, so that the defaults served."""

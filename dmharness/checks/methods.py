@@ -174,7 +174,7 @@ def nan_stays_in_its_replica(subject: Subject) -> None:
 
 @SUITE.check(
     "Use every cloud in the list, and size layers by setup.groups. A PairwiseMethod needs only "
-    "`between`, and is averaged over all pairs."
+    "`between`, and is averaged over pairs of groups."
 )
 def three_groups(subject: Subject) -> None:
     def penalty(redrawn: int | None) -> torch.Tensor:

@@ -115,6 +115,7 @@ def table_record(table: Table, problem: Problem | None, hardware: Hardware) -> T
         validation_rows=rows_by_group(problem.validation, problem.groups) if problem else {},
         test_rows=rows_by_group(problem.test, problem.groups) if problem else {},
         facts=dict(problem.facts) if problem else {},
+        left_out=dict(problem.left_out) if problem else {},
         seeds_per_stack=seeds_per_stack(problem, hardware.card) if problem else 0,
         cells=[],
     )

@@ -8,6 +8,7 @@ from itertools import groupby
 import torch
 
 from dmharness.contracts.data import Data
+from dmharness.data import splitting
 from dmharness.entry_points import describe_failure
 from dmharness.errors import PluginError
 from dmharness.evaluation.prediction import predict
@@ -39,7 +40,7 @@ def worker_seconds(campaigns: Sequence[Campaign], data: Data, device: torch.devi
 def _table_seconds(campaigns: Sequence[Campaign], data: Data, device: torch.device) -> float:
     table = campaigns[0].cell.table
     task, options = table.default_task(), table.train.values
-    problem = task.prepare(data, TUNING_SEED, options.validation_fraction)
+    problem = splitting.prepare(task, data, TUNING_SEED, options.validation_fraction)
     train, validation, test = (
         {TUNING_SEED: split} for split in (problem.train, problem.validation, problem.test)
     )

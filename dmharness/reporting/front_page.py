@@ -1,6 +1,6 @@
 """The leaderboard's README.md, its page for each task, and the excerpts for a project's README."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dmharness import records
 from dmharness.records import DatasetRecord, Manifest
@@ -113,6 +113,11 @@ def _provenance(manifest: Manifest) -> list[Block]:
         " has the spec, the chosen hyperparameters and full digests.",
     )
     datasets = [_about(name, dataset) for name, dataset in manifest.datasets.items()]
+    datasets += [
+        sentence(f"Also left out of {table.name}: {_with_reasons(table.left_out)}")
+        for table in manifest.tables
+        if table.left_out
+    ]
     versions = ", ".join(f"{name} {version}" for name, version in manifest.packages.items())
     software = [sentence(f"Software: {versions}")] if versions else []
     return [Heading("Data and provenance"), Paragraph(run), Bullets([*datasets, *software])]
@@ -123,10 +128,13 @@ def _about(name: str, dataset: DatasetRecord) -> str:
     for file in dataset.files:
         copies.setdefault(file.description, []).append(f"{file.path} ({file.sha256[:8]})")
     used = [f"{', '.join(files)}: {description}" for description, files in copies.items()]
-    by_reason: dict[str, list[str]] = {}
-    for column, reason in dataset.left_out.items():
-        by_reason.setdefault(reason.rstrip(". "), []).append(f"'{column}'")
-    unused = "; ".join(f"{listed(columns)} ({reason})" for reason, columns in by_reason.items())
     credit = f"{name}: {dataset.credit or 'no credit was given'}"
-    left_out = [f"Columns left out: {unused}"] if unused else []
+    left_out = [f"Columns left out: {_with_reasons(dataset.left_out)}"] if dataset.left_out else []
     return " ".join(map(sentence, [credit, *used, *left_out, *dataset.notes]))
+
+
+def _with_reasons(left_out: Mapping[str, str]) -> str:
+    by_reason: dict[str, list[str]] = {}
+    for column, reason in left_out.items():
+        by_reason.setdefault(reason.rstrip(". "), []).append(f"'{column}'")
+    return "; ".join(f"{listed(columns)} ({reason})" for reason, columns in by_reason.items())

@@ -63,3 +63,14 @@ def test_data_and_folders_reach_neither_work_items_nor_the_manifest(registry, tm
 def test_a_frame_in_place_of_the_entry_is_told_where_to_go(plan_dict):
     with pytest.raises(SpecError, match=r"goes under `dataset: {file: ...}`"):
         plan_dict(tasks=[{"task": "plain", "dataset": pd.DataFrame({"a": [1]})}])
+
+
+def test_a_target_that_no_task_reads_is_refused(installed):
+    def planned(task):
+        entry = {"task": task, "dataset": {"file": "a.csv.gz", "target": "b.csv", "label": "y"}}
+        return plan({"methods": ["mmd"], "tasks": [entry]}, installed, say=pytest.fail)
+
+    for task in ("calibration", "fairness"):
+        with pytest.raises(SpecError, match=f"dataset.target: `target` has no effect.* {task} "):
+            planned(task)
+    assert {each.name for each in datasets_of(planned(["calibration", "adaptation"]))} == {"a"}

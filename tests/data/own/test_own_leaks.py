@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import dmharness
 from dmharness.contracts.data import Domain, Rows
 from dmharness.contracts.task import Problem
 from dmharness.data.splitting import encoded_splits, hold_out, prepare, validation_mask
@@ -304,3 +305,26 @@ def test_hospital_stays_are_grouped_by_patient(read):
     assert {name for name in data.source.train.features if name.endswith(("_id", "_nbr"))} == {
         *("admission_type_id", "discharge_disposition_id", "admission_source_id")
     }
+
+
+def test_a_run_scores_honestly_and_its_leaderboard_says_what_was_left_out(tmp_path):
+    frame = visits(300)
+    generator = np.random.default_rng(1)
+    traits = pd.DataFrame(generator.normal(size=(300, 6))[frame.who]).add_prefix("trait")
+    race = pd.get_dummies(generator.choice(["a", "b", "c"], 300)[frame.who], prefix="race")
+    people = pd.concat([traits, race], axis=1).assign(
+        customer_id=frame.who,
+        y=generator.integers(2, size=300)[frame.who],
+        remark=[f"called us about item {row}" for row in frame.index],
+    )
+    task = {"task": "fairness", "dataset": {"file": people, "label": "y"}, "sensitive": "race_a"}
+    spec = {"methods": ["erm"], "tasks": [task], "seeds": 2, "trials": 0}
+    results = dmharness.run(spec | {"train": {"steps": 200}}, tmp_path, jobs=1, quiet=True)
+    assert results.accuracy[results.method == "erm"].mean() < 0.65  # the labels are coin flips
+    page = (tmp_path / "README.md").read_text().replace("\\", "")
+    for said in (
+        "'customer_id' (like an identifier",
+        "'remark' (free text",
+        "'race_b' and 'race_c'",
+    ):
+        assert said in page
