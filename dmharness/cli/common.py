@@ -9,7 +9,7 @@ FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 Added = Annotated[
     list[Path] | None,
     typer.Option(
-        metavar="FILE.py", help="A file of your own methods, tasks, datasets or encoders."
+        metavar="FILE.py", help="A file of your own methods, tasks, datasets, encoders or reports."
     ),
 ]
 

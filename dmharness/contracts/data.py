@@ -97,6 +97,8 @@ class Dataset(ABC):
     defaults: ClassVar[Mapping[str, Mapping[str, object]]] = {}
     """Values under "model" and "train" that suit this data. They override the task's."""
     files: ClassVar[tuple[DataFile, ...]] = ()
+    absent_columns: ClassVar[Mapping[str, str]] = {}
+    """Columns that users expect and the data lacks, each with what to tell whoever names it."""
 
     @abstractmethod
     def load(self, paths: Mapping[str, Path]) -> Data:

@@ -141,6 +141,7 @@ class Method(nn.Module, ABC):
 
     The engine owns the loop, the optimisers and the weight. Parameters carry the replica axis
     first. Those under `critic` are trained on `critic_loss`, all others together with the model.
+    A method may change its state only while `self.training`, which is false on validation rows.
     """
 
     name: ClassVar[str]

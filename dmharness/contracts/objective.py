@@ -16,6 +16,7 @@ class Objective(nn.Module):
     """The negative log-likelihood of the labels. A task may give a subclass in its place.
 
     Parameters of a subclass carry the replica axis first, and are trained with the model.
+    It may change its state only while `self.training`, which is false on validation rows.
     """
 
     trains_head: ClassVar[bool] = True

@@ -1,7 +1,7 @@
 """Which cells a run trains, and whether their data allows it."""
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -91,7 +91,7 @@ def checked_problem(table: Table, data: Data, say: Callable[[str], None]) -> Pro
 
 def _explained(error: DataError, table: Table) -> str:
     """Add the dataset's reason if the error names a column that the dataset is known to lack."""
-    absent: Mapping[str, str] = getattr(table.dataset, "absent_columns", {})
+    absent = table.dataset.absent_columns
     reasons = [why for name, why in absent.items() if f"'{name}'".lower() in str(error).lower()]
     return "\n".join([str(error), *reasons])
 

@@ -198,8 +198,8 @@ class Cells:
         elif pa.types.is_floating(values.type):
             with suppress(pa.ArrowException):  # so that a long code gets no exponent
                 values = values.cast(pa.int64())
-        encoded = pc.fill_null(values.cast(pa.large_string()), "").dictionary_encode()
-        encoded = encoded.combine_chunks()
+        text = pc.fill_null(values.cast(pa.large_string()), "")
+        encoded = text.combine_chunks().dictionary_encode()
         codes = encoded.indices.to_numpy()
         counts = np.bincount(codes, minlength=len(encoded.dictionary))
         return Distinct(pc.utf8_trim_whitespace(encoded.dictionary), codes, counts)

@@ -10,7 +10,7 @@ from dmharness.contracts.task import Batch, Predictions
 @pytest.fixture
 def task(cell_of):
     entry = {"task": "calibration", "dataset": "toy", "input_scale": 0.8}
-    return cell_of("erm", entry).table.default_task()
+    return cell_of("mmd", entry).table.default_task()
 
 
 def forecasts(seed, temperature, count=20_000):
