@@ -14,7 +14,16 @@ from numpy.typing import NDArray
 
 from dmharness.data.own.markers import no_number, without_markers
 from dmharness.data.own.numbers import plain_numbers
-from dmharness.data.own.table import Cells, Column, Floats, Mask, Parsed, matching, with_range
+from dmharness.data.own.table import (
+    Cells,
+    Column,
+    Floats,
+    Mask,
+    Parsed,
+    is_text,
+    matching,
+    with_range,
+)
 
 Moments = NDArray[np.datetime64]
 
@@ -111,6 +120,20 @@ def _serials(cells: Cells, trained: Column | None) -> Floats | None:
     if trained is None:
         return days if could_be_serials(numbers) else None
     return days if trained.holds(days, margin=CLEAR_YEARS * DAYS_OF_A_YEAR) else None
+
+
+def as_serials(cells: Cells, trained: Column) -> Floats | None:
+    """If the cells are dates, and the training numbers evidently were their serials, those."""
+    low, high = USUAL_SERIALS
+    if trained.unit or not low <= trained.low <= trained.high <= high:
+        return None
+    head = cells.values.slice(0, 100)
+    layouts = f"{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED_MONTH}"
+    if not (is_typed_date(cells) or (is_text(head) and matching(head, layouts).any())):
+        return None
+    as_dates = Column("date", "", trained.low - SERIAL_OF_1970, trained.high - SERIAL_OF_1970)
+    days = read_dates(cells, as_dates)[1]
+    return days + SERIAL_OF_1970 if as_dates.holds(days, CLEAR_YEARS * DAYS_OF_A_YEAR) else None
 
 
 def parse_dates(cells: Cells, trained: Column | None = None, expected: bool = False) -> Parsed:

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from dmharness.data.encoders import Encoder, TableEncoder
 from dmharness.data.own import arrays, images
 from dmharness.data.own.categories import read_categories
-from dmharness.data.own.dates import read_dates
+from dmharness.data.own.dates import as_serials, read_dates
 from dmharness.data.own.entry import Reading
 from dmharness.data.own.markers import no_category
 from dmharness.data.own.names import absent, quoted, tidy
@@ -37,7 +37,10 @@ _HABIT_KEYS = ("decimal", "day_first")
 def read_column(cells: Cells, column: Column) -> Values:
     if column.kind == "categorical":
         return read_categories(cells, column)[1]
-    return (read_dates(cells, column) if column.kind == "date" else read_numbers(cells, column))[1]
+    if column.kind == "date":
+        return read_dates(cells, column)[1]
+    serials = as_serials(cells, column)
+    return read_numbers(cells, column)[1] if serials is None else serials
 
 
 @dataclass(frozen=True)

@@ -153,8 +153,9 @@ def test_spreadsheet_serials_are_dates(elsewhere, column):
     assert elsewhere(dates, dates.strftime("%Y%m%d")) == days(dates)
     assert elsewhere(serials, dates, "start_date") == days(dates)
     assert column(serials, kinds={"x": "date"})[0].tolist() == days(dates)
+    assert elsewhere(serials, dates) == serials.tolist()
     assert column(serials)[0].tolist() == serials.tolist()
-    for trained, cells in ((dates, [1_704_067_200]), (serials, dates)):
+    for trained, cells in ((dates, [1_704_067_200]), (serials - 30_000, dates)):
         with pytest.raises(DataError, match="like the others"):
             elsewhere(trained, cells)
 
