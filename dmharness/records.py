@@ -1,8 +1,8 @@
 """The stored results of a run: the format of manifest.json, results.csv and trials.csv."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
@@ -102,6 +102,8 @@ class DatasetRecord(Record):
     credit: str
     fingerprint: str
     files: list[FileRecord]
+    design_effect: Annotated[float, Field(ge=1)] = 1.0
+    """How many test rows are worth one independent row, if an entity's rows are all alike."""
     left_out: dict[str, str] = {}
     """For each column of the data that is no input, the reason."""
     notes: list[str] = []

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 _REGISTERS = ("_parameters", "_buffers", "_modules")
 """Where a torch module keeps what its author knows as plain attributes."""
+_BANKS = (list, dict, deque, Tensor)
 
 
 def state_of(value: object, name: str) -> dict[str, object]:
@@ -47,7 +48,11 @@ def _parts(value: object) -> dict[str, object] | None:
         return {f"[{index}]": part for index, part in enumerate(value)}
     if isinstance(value, FunctionType):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        return {f".{name}": cell.cell_contents for name, cell in cells}
+        held = {name: cell.cell_contents for name, cell in cells}
+        # A plain function has nowhere but its module to keep a memory bank.
+        used = {name: value.__globals__.get(name) for name in value.__code__.co_names}
+        held |= {name: part for name, part in used.items() if isinstance(part, _BANKS)}
+        return {f".{name}": part for name, part in held.items()}
     if isinstance(value, type | ModuleType | Logger) or not hasattr(value, "__dict__"):
         return None
     attributes = _class_attributes(value) | vars(value)

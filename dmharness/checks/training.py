@@ -128,6 +128,7 @@ class Rehearsal:
 
         def state() -> dict[str, object]:
             method = state_of(trainer.matching.methods[0], "self")
+            method |= state_of(getattr(self.cell.method, "function", None), "function")
             task = state_of(trainer.task, "task") | state_of(trainer.objective, "objective")
             return method | task
 

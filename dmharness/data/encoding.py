@@ -47,7 +47,7 @@ class _Inputs:
     low: float = -np.inf
     high: float = np.inf
     pooled_share: float = 0.0
-    """Of the rows, those whose category is too rare to have an indicator."""
+    """The share of new rows whose category can be expected to have no indicator."""
 
 
 def fit_encoder(rows: Rows, training: NDArray[np.bool_]) -> Encoder:
@@ -88,7 +88,8 @@ def _fit_array(features: NDArray[Any], sample: Positions) -> ArrayEncoder:
     if features.ndim > 2 or _is_an_embedding(means, deviations, high - low):
         variance = (squares + counts * np.square(means - mean)).sum() / total
         fitted |= {"mean": [mean], "deviation": [np.sqrt(variance) or 1.0]}
-        low, high = (np.fmin.reduce(low, None)[None], np.fmax.reduce(high, None)[None])
+        if features.ndim > 2:
+            low, high = (np.fmin.reduce(low, None)[None], np.fmax.reduce(high, None)[None])
     else:
         # A constant column has taught the model nothing, so its input stays 0.
         fitted |= {"mean": means, "deviation": np.where(high > low, deviations, np.inf)}
@@ -224,7 +225,8 @@ def _categorical(column: "pd.Series[Any]", sample: Positions, most: int) -> _Inp
     commonest = sorted((-count, name.casefold(), name) for count, name in counted)[:width]
     kept = tuple(name for _, name in sorted({each[1:] for each in commonest}))
     indicators = _padded([(code - 1, code) for code in range(len(kept))], width, (np.inf, np.inf))
-    pooled = (fitted.sum() + sum(minus_count for minus_count, *_ in commonest)) / len(sample)
+    # By Good and Turing, new categories are about as common as those that were seen once.
+    pooled = (fitted.sum() + sum(n for n, *_ in commonest if n < -1)) / len(sample)
     return _Inputs(fill=-1, indicators=indicators, categories=kept, pooled_share=pooled)
 
 

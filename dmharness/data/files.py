@@ -179,6 +179,14 @@ def _find_files(datasets: Iterable[type[Dataset]], finder: _Finder) -> Mapping[s
     return found
 
 
+def _design_effect(rows: Rows) -> float:
+    """Kish's, at its largest: the mean size of the entity that a row belongs to."""
+    if rows.entities is None or not len(rows.entities):
+        return 1.0
+    sizes = np.unique(rows.entities, return_counts=True)[1]
+    return round(float(sizes @ sizes / sizes.sum()), 3)
+
+
 def _load(dataset: type[Dataset], copies: list[_Copy], say: Callable[[str], None]) -> LoadedDataset:
     try:
         loader = dataset()
@@ -197,6 +205,9 @@ def _load(dataset: type[Dataset], copies: list[_Copy], say: Callable[[str], None
             "left_out": understood.left_out,
             "notes": understood.notes,
         }
-    record = DatasetRecord(credit=dataset.credit, fingerprint=digest, **described)
+    effect = max(_design_effect(domain.test) for domain in data.domains)
+    record = DatasetRecord(
+        credit=dataset.credit, fingerprint=digest, design_effect=effect, **described
+    )
     # A new object each time, because workers keep what they prepared by the identity of the data.
     return LoadedDataset(replace(data), record)

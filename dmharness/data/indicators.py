@@ -12,6 +12,8 @@ from dmharness.data.partition import Mask
 FIRST_ROWS = 1000
 FEWEST_ROWS = 20
 """Among fewer rows, columns exclude each other by chance."""
+LEAST_EXPECTED_OVERLAP = 5
+_TICKS = ("true", "yes", "y", "t", "checked", "x")
 
 
 def one_hot_siblings(columns: Mapping[str, Any], name: str, values: Any) -> list[str]:
@@ -28,32 +30,52 @@ def one_hot_siblings(columns: Mapping[str, Any], name: str, values: Any) -> list
     found = {other for other in flags if _derives_from(other, flags[other], name, values)}
     if (own := _switched_on(values)) is not None:
         found |= {other for other in others if _derives_from(name, own, other, others[other])}
-        exclusive = {other: on for other, on in flags.items() if not (on & own).any()}
-        # One level is often dropped, and then only the names show that the others belong together.
+        exclusive = {other: on for other, on in flags.items() if _exclude(on, own)}
+        # One level is often dropped, and then the names show that the others belong together.
         found |= {other for other in exclusive if _share_a_stem(name, other)}
-        covered = np.logical_or.reduce([own, *(exclusive[each] for each in found & set(exclusive))])
-        found |= _completing(covered, exclusive, np.asarray(pd.isna(values)))
+        siblings = [exclusive[other] for other in found & set(exclusive)]
+        covered, chosen = _disjoint(np.logical_or.reduce([own, *siblings]), exclusive)
+        if (covered | (pd.isna(values) & (len(pd.unique(values)) > 2))).all():
+            found |= chosen
+        # Without a stem, three that exclude each other against all odds are no accident.
+        plain = {
+            other: on
+            for other, on in exclusive.items()
+            if len(_plain_words(other)) == 1 and on.sum() * own.mean() > LEAST_EXPECTED_OVERLAP
+        }
+        chosen = _disjoint(own, plain)[1]
+        found |= chosen if len(chosen) > 1 else set()
     return [other for other in others if other in found]
 
 
 def _switched_on(values: Any) -> Mask | None:
-    """Where a column of two values has the higher one, such as 1, True or yes."""
+    """Where a column of two values, or of one value and gaps, says yes."""
     series = pd.Series(values, copy=False)
-    if series.iloc[:FIRST_ROWS].nunique() > 2 or len(both := series.dropna().unique()) != 2:
+    if series.iloc[:FIRST_ROWS].nunique() > 2:
         return None
-    higher = max(both, key=lambda value: value.casefold() if isinstance(value, str) else value)
-    return _equal(series, higher)
+    present = list(series.dropna().unique())
+    if len(present) != 2 and not (len(present) == 1 and series.hasnans):
+        return None
+    ticks = [value for value in present if str(value).casefold() in _TICKS]
+    return _equal(series, ticks[0] if ticks else max(present))
 
 
 def _equal(series: "pd.Series[Any]", value: Any) -> Mask:
     return np.asarray((series == value).to_numpy(np.bool_, na_value=False))
 
 
+def _exclude(first: Mask, second: Mask) -> bool:
+    """On a form, a few people tick two boxes."""
+    return bool((first & second).sum() <= first.sum() * second.mean() / 10)
+
+
+def _plain_words(name: str) -> list[str]:
+    return [word for word in words(name) if word not in ("is", "has", "flag")]
+
+
 def _share_a_stem(first: str, second: str) -> bool:
     """`race_White` and `race_Black` do. `is_male` and `is_pregnant` do not."""
-    one, other = (
-        [word for word in words(name) if word not in ("is", "has")] for name in (first, second)
-    )
+    one, other = _plain_words(first), _plain_words(second)
     return min(len(one), len(other)) > 1 and one[0] == other[0]
 
 
@@ -61,16 +83,17 @@ def _derives_from(flag: str, on: Mask, name: str, values: Any) -> bool:
     """Whether the indicator marks exactly one value of a column, and is named after either."""
     series, own = pd.Series(values, copy=False), set(words(flag))
     level = series.iloc[int(on.argmax())]
-    if pd.isna(level) or not any(set() < set(words(each)) <= own for each in (name, level)):
+    named = any(set() < set(words(each)) <= own for each in (name, level))
+    if pd.isna(level) or not (named or _share_a_stem(flag, name)):
         return False
     return np.array_equal(on, _equal(series, level))
 
 
-def _completing(covered: Mask, exclusive: Mapping[str, Mask], missing: Mask) -> set[str]:
-    """The indicators with which every row has exactly one that is on, if there are such."""
-    taken = set()
-    for name in sorted(exclusive, key=lambda name: -exclusive[name].sum()):
-        if not (covered & exclusive[name]).any():
-            covered = covered | exclusive[name]
-            taken.add(name)
-    return taken if (covered | missing).all() else set()
+def _disjoint(covered: Mask, flags: Mapping[str, Mask]) -> tuple[Mask, set[str]]:
+    """Add the commonest indicators that are on in none of the rows covered so far."""
+    chosen = set()
+    for name in sorted(flags, key=lambda name: -flags[name].sum()):
+        if not (covered & flags[name]).any():
+            covered = covered | flags[name]
+            chosen.add(name)
+    return covered, chosen

@@ -39,8 +39,12 @@ def stratified(
         owed[own] -= count * rows
         remaining[own] -= count * rows
         held_out[shuffled(members)[:count]] = True
-    if not held_out.any() and 1 < len(held_out) < len(strata):
-        held_out[shuffled(sets[-1][0])[0]] = True
+    # Rounding can leave a stratum of a few entities without any. It gets its smallest.
+    for members, own, rows in reversed(sets) if len(held_out) < len(strata) else ():
+        lacking = (remaining[own] == totals[own]) & (fraction * totals[own] > 1)
+        if lacking.any() and (remaining[own] > rows).all():
+            remaining[own] -= rows
+            held_out[shuffled(members)[0]] = True
     return np.asarray(held_out[entities])
 
 

@@ -1,6 +1,7 @@
 """Saying which columns of new rows are unlike the rows that a model was trained on."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,22 @@ LEAST_RISE = 0.01
 STANDARD_ERRORS = 4.0
 """Every column of every prediction is tested, so chance must very rarely raise the alarm."""
 MOST_ARRAY_COLUMNS = 20
+_UNSEEN = "unseen (categories that the model does not know)"
 
 
 class Drift:
     """Counts the values that are out of range, unseen or missing, block by block."""
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, dates: Collection[str] = ()) -> None:
+        self._dates = dates
         self._fitted, self._rows = encoder.arrays, 0
         self._counts = np.zeros((2, *encoder.arrays["missing_share"].shape))
         self._columns = encoder.columns if isinstance(encoder, TableEncoder) else None
-        self._low = encoder.arrays["low"]
+        self._low, self._high = encoder.arrays["low"], encoder.arrays["high"]
+        self._is_wide = self._columns is None and len(self._low) > MOST_ARRAY_COLUMNS
+        if self._is_wide:  # among so many columns, every row has some that are just outside
+            margin = np.nanmedian(self._high - self._low) / 2
+            self._low, self._high = self._low - margin, self._high + margin
         if self._columns is not None:
             # A category without an indicator is read as -1.
             self._low = np.where([k is None for k in self._columns.values()], self._low, 0)
@@ -30,7 +37,7 @@ class Drift:
     def observe(self, values: NDArray[Any]) -> None:
         """`values` come from the encoder's reader."""
         self._rows += len(values)
-        self._counts[0] += ((values < self._low) | (values > self._fitted["high"])).sum(0)
+        self._counts[0] += ((values < self._low) | (values > self._high)).sum(0)
         self._counts[1] += np.isnan(values).sum(0)
 
     def findings(self) -> list[str]:
@@ -43,19 +50,21 @@ class Drift:
         usual[0], usual[1] = fitted.get("pooled_share", 0), fitted["missing_share"].ravel()
         # By chance, a new row is the lowest or the highest of all about this often.
         usual[0] += 2 / (trained + 1)
-        if self._columns is None and (len(self._low) == 1 or len(self._low) > MOST_ARRAY_COLUMNS):
+        if self._columns is None and (len(self._low) == 1 or self._is_wide):
             whole = self._unusual(shares.mean(1), usual.mean(1), trained)
             if whole.any() or len(self._low) == 1:
-                ends = self._low.min(), fitted["high"].max()
-                return ["of all values, " + _phrase(shares.mean(1), whole, ends)] * int(whole.any())
+                ends = np.nanmin(fitted["low"]), np.nanmax(fitted["high"])
+                phrase = _phrase(shares.mean(1), whole, _out_of_range(*ends))
+                return [f"of all values, {phrase}"] if phrase else []
         unusual = self._unusual(shares, usual, trained)
         columns = self._columns or dict.fromkeys(f"x{index}" for index in range(shares.shape[1]))
-        return [
-            f"in {quoted(name)}, "
-            + _phrase(shares[:, at], unusual[:, at], (self._low[at], fitted["high"][at]), kept)
-            for at, (name, kept) in enumerate(columns.items())
-            if unusual[:, at].any()
-        ]
+        found = []
+        for at, (name, kept) in enumerate(columns.items()):
+            if unusual[:, at].any():
+                ends = fitted["low"][at], fitted["high"][at]
+                odd = _out_of_range(*ends, name in self._dates) if kept is None else _UNSEEN
+                found.append(f"in {quoted(name)}, {_phrase(shares[:, at], unusual[:, at], odd)}")
+        return found
 
     def _unusual(self, shares: NDArray[Any], usual: NDArray[Any], trained: float) -> NDArray[Any]:
         usual = usual.clip(0, 1)
@@ -64,14 +73,13 @@ class Drift:
         return np.asarray(shares - usual > least + STANDARD_ERRORS * error)
 
 
-def _phrase(
-    shares: NDArray[Any],
-    unusual: NDArray[Any],
-    ends: tuple[float, float],
-    categories: tuple[str, ...] | None = None,
-) -> str:
-    odd = "out of range" + (" ({:.6g} to {:.6g})".format(*ends) if math.isfinite(sum(ends)) else "")
-    if categories is not None:
-        odd = "unseen (categories that the model does not know)"
+def _out_of_range(low: float, high: float, is_a_date: bool = False) -> str:
+    if not math.isfinite(low + high):
+        return "out of range"
+    ends = [np.datetime64(int(end // 1), "D") if is_a_date else f"{end:.6g}" for end in (low, high)]
+    return f"out of range ({ends[0]} to {ends[1]})"
+
+
+def _phrase(shares: NDArray[Any], unusual: NDArray[Any], odd: str) -> str:
     found = zip(shares, (odd, "missing"), unusual, strict=True)
     return " and ".join(f"{share:.0%} are {what}" for share, what, flagged in found if flagged)

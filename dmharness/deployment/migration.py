@@ -40,6 +40,9 @@ def from_format_1(description: Mapping[str, Any], arrays: Arrays) -> tuple[dict[
         for name, kept in description["columns"].items()
         if kept is None
     }
+    for name in kinds.keys() & schema["columns"].keys():
+        # An order of day and month shows that the year came last, and it may have been short.
+        schema["columns"][name]["short_years"] = habits.get("day_first") is not None
     # Two-digit years were put within 50 years of the present, which tore a column apart.
     first_year = date.today().year - 50
     for name, low, high in zip(description["columns"], arrays["low"], arrays["high"], strict=True):

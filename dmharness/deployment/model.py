@@ -131,7 +131,7 @@ class SavedModel:
         if not isinstance(given, Path) and len(given.shape) < 2:
             raise DataError(
                 "Give a DataFrame, a path, or an array of the shape [rows, features]: not this "
-                f"{type(data).__name__}."
+                f"{type(data).__name__} of the shape {list(given.shape)}."
             )
         if not isinstance(given, Path) and not self._schema.columns:
             given = np.asarray(given)
@@ -169,7 +169,8 @@ class SavedModel:
                 "This model did not meet the requirement of its table. It was saved as the nearest "
                 "miss: see its leaderboard before you rely on it."
             )
-        drift = Drift(self._encoder)
+        dates = {name for name, column in self._schema.columns.items() if column.kind == "date"}
+        drift = Drift(self._encoder, dates)
         read, size = self._encoder.reader(features), self._network.block_rows
         for start in range(0, len(features), size):
             values = read(np.arange(start, min(start + size, len(features))))

@@ -1,5 +1,6 @@
 """Which cells a run trains, and whether their data allows it."""
 
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
@@ -75,8 +76,11 @@ def checked_problem(table: Table, data: Data, say: Callable[[str], None]) -> Pro
                     f"the group '{problem.groups[counts.argmin()]}' has {counts.min()} {name} "
                     f"rows, and needs at least {MIN_ROWS_PER_GROUP}"
                 )
+            if _how_split(data) and problem.classes and np.ptp(split.labels[split.labelled]) == 0:
+                raise DataError(f"all the {name} rows are of one class, so they can show nothing")
     except DataError as error:
-        raise DataError(f"{table.location}: {table.name}: {_explained(error, table)}") from None
+        cause = _explained(error, table, data)
+        raise DataError(f"{table.location}: {table.name}: {cause}") from None
     except Exception as error:
         cause = describe_failure(error)
         raise PluginError(
@@ -89,11 +93,26 @@ def checked_problem(table: Table, data: Data, say: Callable[[str], None]) -> Pro
     return problem
 
 
-def _explained(error: DataError, table: Table) -> str:
-    """Add the dataset's reason if the error names a column that the dataset is known to lack."""
+def _how_split(data: Data) -> str:
+    """Say what keeps the rows from being split one by one, if anything does."""
+    rows = data.source.train
+    if rows.times is not None:
+        return "The rows are split by `time`, so each group and class must occur throughout."
+    if rows.entities is None:
+        return ""
+    return (
+        f"Whole entities go to one split, and the training data has {len(set(rows.entities)):,}. "
+        "Each group and class needs several. `split_by` says what an entity is."
+    )
+
+
+def _explained(error: DataError, table: Table, data: Data) -> str:
+    """Add what the dataset knows: why it lacks a column, or why a split may lack rows."""
     absent = table.dataset.absent_columns
     reasons = [why for name, why in absent.items() if f"'{name}'".lower() in str(error).lower()]
-    return "\n".join([str(error), *reasons])
+    if re.search(r"(train|validation|test) rows", str(error)):
+        reasons.append(_how_split(data))
+    return "\n".join([str(error), *filter(None, reasons)])
 
 
 def _group_sizes(table: Table, problem: Problem) -> str:

@@ -38,7 +38,7 @@ class HeldOut:
 
 
 def score(report: TaskReport, row: Row, column: Column) -> HeldOut:
-    return HeldOut(row.mean(column.name), report.sampling_error(row, column))
+    return HeldOut(row.mean(column.name), sampling_error(report, row, column))
 
 
 def gain(report: TaskReport, row: Row, baseline: Row, column: Column) -> HeldOut:
@@ -47,5 +47,11 @@ def gain(report: TaskReport, row: Row, baseline: Row, column: Column) -> HeldOut
     Predictions are not stored, so the two sampling errors are taken as independent. Models tend to
     err on the same rows, which leaves this interval on the wide side.
     """
-    errors = (report.sampling_error(each, column) for each in (row, baseline))
+    errors = (sampling_error(report, each, column) for each in (row, baseline))
     return HeldOut(advantage(row, baseline, column), math.hypot(*errors))
+
+
+def sampling_error(report: TaskReport, row: Row, column: Column) -> float:
+    """The report's, which counts every row, widened where the rows of an entity are no news."""
+    dataset = report.table.manifest.datasets.get(report.table.record.dataset)
+    return report.sampling_error(row, column) * math.sqrt(dataset.design_effect if dataset else 1)

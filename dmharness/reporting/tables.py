@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dmharness.records import Column
 from dmharness.reporting import slack, titles
 from dmharness.reporting.document import Strong, Table, Text
+from dmharness.reporting.held_out import sampling_error
 from dmharness.reporting.reading import ROLES
 from dmharness.reporting.results import Row
 from dmharness.reporting.standings import Standings
@@ -136,7 +137,7 @@ def _sampling_error(standings: Standings) -> str:
     errors = [
         f"{inline(column.title)} {number(error)}"
         for column in standings.table.record.columns
-        if row and not math.isnan(error := standings.report.sampling_error(row, column))
+        if row and not math.isnan(error := sampling_error(standings.report, row, column))
     ]
     if not row or not errors:
         return "Sampling error of the test set: not known for these metrics."

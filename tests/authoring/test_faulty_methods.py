@@ -115,7 +115,17 @@ MEMORIES = {
     "self.keep.rows": (lambda m, x: m.keep(x), closure),
 }
 
+BANK = []
+
+
+@divergence
+def banking(x, y):
+    BANK.append(len(x))
+    return (x.mean(0) - y.mean(0)).square().sum()
+
+
 FAULTS = [
+    ("validation_leaves_no_trace", banking.method, "function.BANK"),
     *(("validation_leaves_no_trace", remembering(*how), path) for path, how in MEMORIES.items()),
     ("validation_leaves_no_trace", remembering(MEMORIES["self.bank"][0], bank=[]), "self.bank"),
     (

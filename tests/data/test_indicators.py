@@ -9,7 +9,7 @@ RACE = pd.Series(np.random.default_rng(0).choice(["Asian", "Black", "Other", "Wh
 OTHERS = {
     "score": np.linspace(0, 1, 400),
     "race_known": np.arange(400) % 2,
-    "is_migrant": (RACE == "Other") & (np.arange(400) % 2 == 0),
+    "migrant_visa": (RACE == "Other") & (np.arange(400) % 2 == 0),
 }
 
 
@@ -19,6 +19,14 @@ OTHERS = {
         (pd.get_dummies(RACE, prefix="race"), "race_White"),
         (pd.get_dummies(RACE, prefix="race", drop_first=True, dtype=float), "race_White"),
         (pd.get_dummies(RACE, dtype=int), "White"),
+        (pd.get_dummies(RACE, drop_first=True), "White"),
+        (pd.get_dummies(RACE, prefix="race").map({True: "X"}.get), "race_White"),
+        (
+            pd.get_dummies(RACE, prefix="race").map({True: "Checked", False: "Unchecked"}.get),
+            "race_White",
+        ),
+        (pd.get_dummies(RACE, prefix="race") | (np.arange(400) == 7)[:, None], "race_White"),
+        (pd.get_dummies(RACE, prefix="race").assign(race_code=RACE.factorize()[0]), "race_White"),
         (pd.get_dummies(RACE, prefix="is").map({True: "Yes", False: "no"}.get), "is_White"),
         (
             pd.get_dummies(RACE, prefix="race").apply(lambda c: (c - c.mean()) / c.std()),

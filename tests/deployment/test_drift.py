@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import dmharness
@@ -59,6 +60,23 @@ def test_arrays_are_compared_too(model_of, shape, finding):
     model = model_of(file=(old, np.arange(300) % 2))
     assert said(model, new) == []
     assert finding in said(model, new - 20)[0]
+
+
+def test_one_column_of_many_dates_and_a_long_tail(model_of):
+    generator = np.random.default_rng(0)
+    old, new = generator.normal(size=(2, 300, 64))
+    new[:, 5] += 100
+    (line,) = said(model_of(file=(old, np.arange(300) % 2)), new)
+    assert "in 'x5', 100%" in line
+
+    def rows(count):
+        cities = [f"city {number}" for number in generator.zipf(1.3, count) % 600]
+        when = pd.to_datetime(np.arange(count) % 10, unit="D")
+        return pd.DataFrame({"city": cities, "when": when, "y": generator.random(count) < 0.5})
+
+    model = model_of(file=rows(1500), label="y")
+    assert said(model, rows(5000)) == []
+    assert "(1970-01-01 to 1970-01-10)" in said(model, rows(99).assign(when="2001-01-01"))[0]
 
 
 def test_a_model_of_the_first_format_knows_its_range_and_its_miss(format_1, loans):

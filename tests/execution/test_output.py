@@ -185,7 +185,7 @@ def test_a_model_says_how_its_data_is_now_read(run, spec, monkeypatch, tmp_path)
 
     def write_models(folder, fetch):
         model = Stored.unpack(fetch("calibration-own/erm", 0))
-        separators.append(model.description["reading"]["separator"])
+        separators.append(model.description["reading"]["keys"]["separator"])
         return []
 
     monkeypatch.setattr("dmharness.deployment.export.write_models", write_models)

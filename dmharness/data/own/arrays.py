@@ -20,6 +20,7 @@ from dmharness.errors import DataError
 Array = NDArray[Any]
 SUFFIXES = (".npz", ".npy")
 LABEL_NAMES = ("y", "label", "labels", "target")
+COLUMNS_SAMPLED = 64
 FINEST_SPREAD = 1e-3
 """A column that varies by less than this share of its size would lose detail in float32."""
 
@@ -88,11 +89,20 @@ def column_names(table: Table) -> list[str]:
     return [f"x{index}" for index in range(table.array.shape[1])]
 
 
-def spread_into_columns(table: Table) -> None:
-    """Make the array's columns those of the table, x0, x1 and so on."""
+def some_columns(array: Array) -> list[Array]:
+    """A sample of its columns or pixels, spread evenly, if they are numbers."""
+    if array.dtype.kind not in "biuf":
+        return []
+    flat = array.reshape(len(array), -1)
+    return list(flat[:, :: flat.shape[1] // COLUMNS_SAMPLED + 1].T.astype(np.float64))
+
+
+def spread_into_columns(table: Table, expected: Collection[str] = ()) -> None:
+    """Make the array's columns those of the table: x0, x1..., or 0, 1... if those are expected."""
     if not (names := column_names(table)):
         raise DataError(f"{table.origin} holds images, where a table is needed.")
-    frame = pd.DataFrame(table.array, columns=names)
+    numbers = [name.removeprefix("x") for name in names]  # as pandas names them
+    frame = pd.DataFrame(table.array, columns=numbers if set(numbers) == set(expected) else names)
     table.columns = frame_table(frame, table.origin, table.reading).columns | table.columns
     table.array = None
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from dmharness.data.own import markers
 from dmharness.data.own.names import listed, quoted, tidy, value_key
@@ -46,8 +47,8 @@ def read_categories(
         counts[spelling] += count
 
     names = {name: name for name in known}
-    if trained and not trained.exact:
-        names |= _as_known([spelling for spelling in counts if spelling not in names], known)
+    if trained:
+        names |= _as_known(cells, [text for text in counts if text not in names], trained)
     gaps = _gaps(cells, counts, is_training=trained is None)
     new = {
         text: n for text, n in counts.items() if text not in names and value_key(text) not in gaps
@@ -86,12 +87,28 @@ def _identities(spellings: Collection[str], booleans: bool | None = None) -> dic
     return {text: keys[text] if truth is None else truth for text, truth in truths.items()}
 
 
-def _as_known(spellings: Collection[str], known: Collection[str]) -> dict[str, str]:
+def _as_known(cells: Cells, spellings: Collection[str], trained: Column) -> dict[str, str]:
+    """The training category of each spelling that can stand for only one."""
     if not spellings:
         return {}
-    names = {identity: name for name, identity in _identities(known).items()}
-    found = _identities(spellings, is_boolean(known))
+    known: Mapping[str, object]
+    found: Mapping[str, object]
+    if pa.types.is_floating(cells.values.type):  # 0.50 has become 0.5
+        known = {name: natural_order(name)[0] for name in trained.categories}
+        found = {text: float(text) for text in spellings if text}
+    else:
+        known = _identities(trained.categories)
+        words = [text for text in spellings if not trained.exact or _is_a_word(text)]
+        found = _identities(words, is_boolean(trained.categories))
+    uses = Counter(known.values())
+    names = {identity: name for name, identity in known.items() if uses[identity] == 1}
     return {text: names[identity] for text, identity in found.items() if identity in names}
+
+
+def _is_a_word(text: str) -> bool:
+    """Unlike a short code, a word keeps its meaning in any letter case."""
+    key = value_key(text)
+    return bool(re.fullmatch(r"\D{3,}", key)) and not _ALLELES.fullmatch(key)
 
 
 def _merged(counts: Mapping[str, int]) -> dict[str, str]:
@@ -101,15 +118,18 @@ def _merged(counts: Mapping[str, int]) -> dict[str, str]:
     for text in sorted(counts, key=lambda text: (-counts[text], text)):
         by_value[identities[text]].append(text)
     # In such columns, letter case never carries a meaning.
-    plain = by_value.keys() in ({True, False}, {"m", "f"})
+    plain = by_value.keys() == {True, False} or any(
+        letters <= by_value.keys() <= {*letters, "u", "x"} for letters in ({"m", "f"}, {"y", "n"})
+    )
     rivals = [texts for texts in by_value.values() if len(texts) > 1 and not plain]
-    # One pair like AA and Aa shows that the way of writing counts throughout the column.
+    # One pair like AA and Aa shows that the way of writing counts in all the short codes.
     strict = any(not _is_one_value(texts, counts) for texts in rivals)
     names = {}
     for texts in by_value.values():
         usual: dict[str, str] = {}
+        apart = strict and not (_is_a_word(texts[0]) and _is_one_value(texts, counts))
         for text in texts:
-            names[text] = usual.setdefault(_as_written(text) if strict else "", text)
+            names[text] = usual.setdefault(_as_written(text) if apart else "", text)
     return names
 
 

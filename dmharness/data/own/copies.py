@@ -22,7 +22,7 @@ WINDOWS = 6
 UNLIKELY = 0.001
 """As the number of further rows that chance would make equal to a given one."""
 SHARE_OF_A_MODE = 0.1
-"""A row with more of all rows than this, such as one of zeros, is a common value."""
+"""A row with more of all rows than this, such as one of zeros, may be a common value."""
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -34,20 +34,24 @@ def copies(
     `features` are a table's columns, or an array, with the rows of one file after another.
     A label of NaN agrees with any other.
     """
+    every: Any
     if isinstance(features, np.ndarray):
         flat = features.reshape(len(features), -1)
         weighed = features.ndim == 2 and flat.shape[1] <= MOST_COLUMNS_WEIGHED
-        columns = list(flat.T) if weighed else []
-        patterns = _patterns(columns or [np.array([hash(row.tobytes()) for row in flat])])
+        every = flat.T
+        whole_rows = [] if weighed else [pd.factorize(np.array(list(map(_digest, flat))))[0]]
+        patterns = _patterns(whole_rows or list(every))
     else:
-        columns = list(features) if len(features) <= MOST_COLUMNS_WEIGHED else []
+        every, weighed = features, len(features) <= MOST_COLUMNS_WEIGHED
         patterns = _patterns(features)
     if patterns is None:
         return None
     counts, firsts = np.bincount(patterns), np.unique(patterns, return_index=True)[1]
-    repeated = (counts > 1) & (counts <= max(SHARE_OF_A_MODE * len(patterns), 20))
-    if columns:
-        chance = _expected_by_chance([column[firsts] for column in columns], len(patterns))
+    repeated = counts > 1
+    for common in np.flatnonzero(counts > max(SHARE_OF_A_MODE * len(patterns), 20)):
+        repeated[common] = _is_distinctive([column[firsts[common]] for column in every])
+    if weighed:
+        chance = _expected_by_chance([column[firsts] for column in every], len(patterns))
         disputed = _disputed(patterns, labels)
         unlikely, odds = (chance < UNLIKELY) & ~disputed, np.zeros(len(counts))
         for own in map(np.unique, np.split(patterns, file_ends[:-1])):
@@ -57,9 +61,20 @@ def copies(
     return np.where(repeated[patterns], patterns, -1) if repeated.any() else None
 
 
+def _digest(row: NDArray[Any]) -> int:
+    return hash(row.astype(np.float32).tobytes())
+
+
+def _is_distinctive(row: Sequence[Any]) -> bool:
+    """Whether it has several fractions, as no row of zeros, gaps or defaults has."""
+    return len({v for v in row if isinstance(v, float | np.floating) and v % 1 > 0}) > 1
+
+
 def _hashes(column: Any) -> Hashes:
     values = column.codes if isinstance(column, pd.Categorical) else column
-    return pd.util.hash_array(np.asarray(values, dtype=np.float64) + 0.0)
+    # A copy may have passed through a workbook or a float32, which lose the last digits.
+    with np.errstate(over="ignore"):
+        return pd.util.hash_array(np.asarray(values, dtype=np.float32) + np.float32(0))
 
 
 def _patterns(columns: Sequence[Any]) -> Integers | None:

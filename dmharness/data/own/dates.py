@@ -42,11 +42,18 @@ _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _WEEKDAY = r"^(?i:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? "
 _YEAR_FIRST = rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?{_TIME}"
 _YEAR_LAST = rf"(\d\d?([-/]\d\d?[-/](\d\d)?|\.\d\d?\.\d\d)|\d\d\.\d\d\.)\d\d{_TIME}"
-_NAMED_MONTH = rf"(\d\d?\.?[- ]{_MONTH}|{_MONTH} \d\d?),?[- ](\d\d)?\d\d{_TIME}"
-_PERIOD = rf"\d{{4}}([-/]\d\d|-?Q[1-4]|\d{{4}})|{_MONTH}[- ]\d{{4}}"
+_NAMED_MONTH = (
+    rf"(\d\d?\.?[- ]{_MONTH}|{_MONTH} \d\d?),?[- ](\d\d)?\d\d{_TIME}"
+    rf"|(\d\d)?{_MONTH}[- ]?\d{{4}}|\d{{4}}-{_MONTH}-\d\d"
+)
+_PERIOD = r"\d{4}([-/]\d\d|-?Q[1-4]|\d{4})|\d\d?/\d{4}"
 """Months, quarters and 20240131 could be codes, so they count only where dates are expected."""
 _CLOCK = r"^(.*?\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AaPp]\.?[Mm]\b\.?)?)(.*)$"
-_SHORT_YEAR = r"^(?P<head>\w+[^\w:]+\w+[^\w:]+)(?P<year>\d\d)(?P<tail>$|,?[ T]\d\d?:.*)"
+_SHORT_YEAR = r"^(?P<head>(?:\d\d?|\pL+)[^\w:]+\w+[^\w:]+)(?P<year>\d\d)(?P<tail>$|,?[ T]\d\d?:.*)"
+_OFFSET = re.compile(
+    r"(?:[A-Z]{3,5} ?(?=[-+]\d\d:?\d\d)|(?i:UTC?|GMT) ?)?"
+    r"([-+]) ?(\d\d?):?([0-5]\d)?(?:[ \[()].*)?"
+)
 
 _HOURS_AHEAD = {
     **dict.fromkeys(("", "Z", "UT", "UTC", "GMT", "WET"), 0),
@@ -82,8 +89,11 @@ def day_first_shown(text: pa.Array) -> bool | None:
     return True if matching(dates, r"\d+\..*").any() else None
 
 
-def could_be_serials(values: Floats) -> bool:
-    return bool(np.isfinite(values).any()) and Column("date", "", *USUAL_SERIALS).holds(values)
+def look_like_dates(numbers: Floats) -> bool:
+    """Whether all could be dates that end in their year, such as 31012024, 62019 or 6.2019."""
+    whole = np.round(numbers * 10_000) if (numbers < 13).all() else numbers
+    rest, years = np.divmod(whole, 10_000)
+    return bool(((years >= 1900) & (years < 2100) & (rest >= 1) & (rest <= 3112)).all())
 
 
 def read_dates(
@@ -118,7 +128,7 @@ def _serials(cells: Cells, trained: Column | None) -> Floats | None:
     numbers = without_markers(numbers, cells.table.reading)
     days = np.round((numbers - SERIAL_OF_1970) * 86_400e3) / 86_400e3
     if trained is None:
-        return days if could_be_serials(numbers) else None
+        return days if Column("date", "", *USUAL_SERIALS).holds(numbers) else None
     return days if trained.holds(days, margin=CLEAR_YEARS * DAYS_OF_A_YEAR) else None
 
 
@@ -212,8 +222,7 @@ def _without_zones(text: pa.Array) -> tuple[pa.Array, pa.DictionaryArray]:
 def _zone(written: str) -> tzinfo | None:
     """An offset settles it, whatever names stand beside it."""
     written = written.strip(" ()[]").replace("\u2212", "-")
-    pattern = r"(?:[A-Z]{3,5} ?(?=[-+]\d\d:?\d\d)|(?i:UTC?|GMT) ?)?([-+]) ?(\d\d?):?([0-5]\d)?\b.*"
-    if (offset := re.fullmatch(pattern, written)) and int(offset[2]) < 15:
+    if (offset := _OFFSET.fullmatch(written)) and int(offset[2]) < 15:
         ahead = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
         return timezone(-ahead if offset[1] == "-" else ahead)
     if (hours := _HOURS_AHEAD.get(re.sub(r"^Z\[.*", "Z", written.upper()))) is not None:
@@ -247,7 +256,7 @@ def _with_centuries(
         years, unsure = _nearest_years(endings, *span)
     else:
         years, unsure = _adjoining_years(endings)
-    if first_year is None and _could_be_days(parts.field("head"), endings):
+    if first_year is None and _could_be_days(parts.field("head"), endings, trained):
         unsure[:] = True
     kind = parts.field("head").type
     written = (parts.field("head"), pa.array(years).cast(kind), parts.field("tail"))
@@ -282,9 +291,16 @@ def _adjoining_years(endings: NDArray[Any]) -> tuple[NDArray[Any], Mask]:
     return last - (last - endings) % 100, np.full(len(endings), unclear)
 
 
-def _could_be_days(heads: pa.Array, endings: NDArray[Any]) -> bool:
-    """In 24/03/15 the year may come first. The last field then runs through a month's days."""
-    firsts = pc.unique(pc.replace_substring_regex(heads, r"\D.*", ""))
-    in_figures = matching(heads, r"\d\d\D\d\d?\D").all()
-    days = endings.min() >= 1 and 28 <= endings.max() <= 31
-    return bool(in_figures and days and len(firsts) < len(np.unique(endings)))
+def _could_be_days(heads: pa.Array, endings: NDArray[Any], trained: Column | None) -> bool:
+    """Whether the year may come first, as in 24/03/15, so that the last field is a day."""
+    if not (matching(heads, r"\d\d\D(0[1-9]|1[0-2])\D").all() and endings.min() >= 1):
+        return False
+    firsts = np.unique(pc.utf8_slice_codeunits(heads, 0, 2).cast(pa.int64()))
+    if endings.max() > 31:
+        return False
+    if endings.max() >= 28 and len(firsts) < len(np.unique(endings)):
+        return True
+    if trained is None or trained.short_years or not np.isfinite(trained.low):
+        return False
+    low, high = _year(trained.low), _year(trained.high) + 1
+    return bool(((firsts - low) % 100 <= high - low).all())

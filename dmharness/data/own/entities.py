@@ -1,16 +1,18 @@
 """Which rows belong together: those that share an identifier, and the copies of a row."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dmharness.data.own.arrays import some_columns
 from dmharness.data.own.copies import copies
+from dmharness.data.own.identifiers import FEW_VALUES, Evidence, distances
 from dmharness.data.own.inference import Part
-from dmharness.data.own.markers import no_number
+from dmharness.data.own.markers import no_category, no_number
 from dmharness.data.own.names import counted, listed, quoted
 from dmharness.data.own.table import Cells
 from dmharness.data.partition import Integers
@@ -18,6 +20,7 @@ from dmharness.errors import DataError
 
 LARGEST_ENTITY = 0.5
 """As a share of the rows. Beyond it, the splits could not resemble one another."""
+_SUREST = get_args(Evidence)
 _NOBODY = ("unknown", "guest", "anonymous")
 _PLACEHOLDERS = ("0", "-1")
 
@@ -35,30 +38,31 @@ def find_entities(parts: Mapping[str, Part], notes: list[str]) -> dict[str, Inte
     if not links and not copied:
         return {}
 
-    entities = _connected([*links.values(), *copied], ends[-1])
-    if _largest_share(entities[:count]) > LARGEST_ENTITY:
-        # First names and surnames repeat too, and together they chain everybody.
-        links = {name: codes for name, codes in links.items() if source.evidence(name) != "values"}
-        entities = _connected([*links.values(), *copied], ends[-1])
-    names, share = listed(map(quoted, links)), _largest_share(entities[:count])
-    is_as_stated = [source.evidence(name) for name in links] == ["stated"] and share < 1
-    if links and share > LARGEST_ENTITY and not is_as_stated:
-        raise DataError(
-            f"{source.table.origin}: rows that share a value of {names} must stay in one split, "
-            f"and that ties {share:.0%} of them together. Give `split_by` the one column whose "
-            "values will be new when you predict, or write `split_by: []` if there is none."
-        )
-    if links:
-        groups = f"{len(np.unique(entities[:count])):,} entities"
-        notes.append(f"Rows that share a value of {names} stay in one split. They form {groups}")
+    entities, names = _connected(copied, ends[-1]), list[str]()
+    # The surest come first, and among those the ones with the most values.
+    for name in sorted(links, key=lambda n: (_SUREST.index(source.evidence(n)), -links[n].max())):
+        joined, evidence = _connected([entities, links[name]], ends[-1]), source.evidence(name)
+        share = np.bincount(joined[:count]).max() / count
+        if share <= LARGEST_ENTITY or (evidence == "stated" and not names and share < 1):
+            entities = joined
+            names.append(quoted(name))
+            continue
+        cause = f"that would tie {share:.0%} of the rows together"
+        if evidence in ("stated", "person"):
+            raise DataError(
+                f"{source.table.origin}: rows that share a value of "
+                f"{listed([*names, quoted(name)])} should stay in one split, but {cause}. Give "
+                "`split_by` the one column whose values will be new when you predict, or write "
+                "`split_by: []` if there is none."
+            )
+        notes.append(f"Rows are not grouped by {quoted(name)}, since {cause}")
+    if names:
+        found = f"They form {len(np.unique(entities[:count])):,} entities"
+        notes.append(f"Rows that share a value of {listed(names)} stay in one split. {found}")
     if copied:
         rows = counted(int((copied[0] >= 0).sum()), "row")
         notes.append(f"Copies of a row stay in one split. That concerns {rows}")
     return dict(zip(parts, np.split(entities, ends[:-1]), strict=True))
-
-
-def _largest_share(entities: Integers) -> float:
-    return float(np.bincount(entities).max() / len(entities))
 
 
 def _has_repeats(codes: Integers) -> bool:
@@ -68,35 +72,56 @@ def _has_repeats(codes: Integers) -> bool:
 def _identifier_codes(name: str, parts: Sequence[Part]) -> Integers:
     """For the rows of all files, a number for each value of the identifier, or -1 for none."""
     columns = [part.identifiers.get(name) for part in parts]
-    texts = [pa.nulls(0, pa.large_string()) if c is None else _identities(c) for c in columns]
+    evidence, nothing = parts[0].evidence(name), pa.nulls(0, pa.large_string())
+    texts = [nothing if c is None else _identities(c, evidence == "stated") for c in columns]
     numbered = pa.concat_arrays(texts).dictionary_encode().indices.fill_null(-1).to_numpy()
     starts = np.cumsum([0, *map(len, texts)])
     codes = [
         np.full(len(part.table), -1) if cells is None else numbered[start + cells.distinct.codes]
         for part, cells, start in zip(parts, columns, starts, strict=False)
     ]
-    evidence = parts[0].evidence(name)
-    # Where each row has a value of its own, an equal one in another file may be counted anew.
-    if evidence != "stated" and len(parts) > 1 and not _has_repeats(codes[0]):
-        is_a_counter = evidence == "values" or _counts_the_rows(parts[0].identifiers[name])
-        offset = len(numbered) * is_a_counter
-        codes = [np.where(own < 0, -1, own + index * offset) for index, own in enumerate(codes)]
+    # Where nearly every row has a value of its own, another file may number its rows anew.
+    own = codes[0][codes[0] >= 0]
+    if evidence != "stated" and len(parts) > 1 and len(np.unique(own)) > 0.9 * len(own):
+        for index, part in enumerate(parts[1:], start=1):
+            if not _namesakes_are_alike(parts[0], codes[0], part, codes[index]):
+                codes[index] = np.where(codes[index] < 0, -1, codes[index] + index * len(numbered))
     return np.concatenate(codes).astype(np.int64)
 
 
-def _identities(cells: Cells) -> pa.Array:
+def _identities(cells: Cells, is_stated: bool) -> pa.Array:
     """For each distinct cell, text that is equal for `007`, `7` and `7.0`. Null for nobody."""
-    distinct = cells.distinct
-    nobody = distinct.among([*no_number(cells.table.reading), *_NOBODY])
-    nobody |= distinct.among(_PLACEHOLDERS) & (distinct.counts > 20 * np.median(distinct.counts))
+    distinct, reading = cells.distinct, cells.table.reading
+    if is_stated:  # NA may be North America
+        nobody = distinct.among(set(no_category(reading)) - {"NA"})
+    else:
+        common = distinct.counts > 20 * np.median(distinct.counts)
+        nobody = distinct.among([*no_number(reading), *_NOBODY])
+        nobody |= distinct.among(_PLACEHOLDERS) & common
     text = pc.replace_substring_regex(pc.utf8_lower(distinct.text), r"^0*(\d+?)(\.0+)?$", r"\1")
     return pc.if_else(pa.array(nobody), None, text)
 
 
-def _counts_the_rows(cells: Cells) -> bool:
-    found = pc.extract_regex(cells.distinct.text, r"(?P<number>\d{1,15})$").drop_null()
-    numbers = found.field("number").cast(pa.int64()).to_numpy()
-    return len(numbers) > 0 and bool(np.ptp(numbers) < 1.05 * len(numbers))
+def _namesakes_are_alike(source: Part, codes: Integers, other: Part, others: Integers) -> bool:
+    """A sign test: is a row nearer to its namesake in the source than to the next one's?"""
+    shared, rows, other_rows = np.intersect1d(codes, others, return_indices=True)
+    rows, other_rows = rows[shared >= 0], other_rows[shared >= 0]
+    # The codes follow the order of the source, so a trend along both files favours neither row.
+    signs = [
+        np.sign(
+            distances(first, np.roll(rows, 1), second, other_rows)
+            - distances(first, rows, second, other_rows)
+        )
+        for first, second in zip(_columns(source), _columns(other), strict=True)
+    ]
+    by_row = np.sum(signs, axis=0)
+    # A few shared values are no numbering that starts anew.
+    return bool(len(rows) < FEW_VALUES or by_row.sum() > 4 * np.linalg.norm(by_row))
+
+
+def _columns(part: Part) -> list[Any]:
+    features = part.features
+    return list(features.values()) if isinstance(features, dict) else some_columns(features)
 
 
 def _copy_codes(parts: Mapping[str, Part]) -> list[Integers]:

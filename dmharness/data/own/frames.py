@@ -20,6 +20,8 @@ from dmharness.data.own.table import Table, named_table
 
 def column_of(cells: Any, reading: Reading) -> pa.ChunkedArray:
     """Cells of one type keep it. A mixture becomes text, and is then read as a CSV's would be."""
+    if isinstance(getattr(cells, "dtype", None), pd.PeriodDtype):
+        cells = pd.PeriodIndex(cells).to_timestamp()
     if getattr(cells, "dtype", None) != np.dtype(object) or _of_one_type(cells):
         with suppress(pa.ArrowException, OverflowError, UnicodeError):
             values = pa.array(cells, from_pandas=True)
@@ -73,8 +75,11 @@ def _flat(values: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def frame_table(frame: pd.DataFrame, origin: str, reading: Reading) -> Table:
     check_shape(origin, *frame.shape)
-    columns = [column_of(cells, reading) for _, cells in frame.items()]
-    table = named_table(origin, list(frame.columns), columns, np.arange(len(frame)), reading)
+    index = [name for name in frame.index.names if isinstance(name, str) and name not in frame]
+    every = [*(cells for _, cells in frame.items()), *map(frame.index.get_level_values, index)]
+    columns = [column_of(cells, reading) for cells in every]
+    table = named_table(origin, [*frame.columns, *index], columns, np.arange(len(frame)), reading)
+    table.index = list(table.columns)[frame.shape[1] :]
     table.place_word = "position"
     return table
 

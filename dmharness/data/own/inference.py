@@ -1,7 +1,7 @@
 """Fitting the schema on the training file, and reading test and target files by it."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,16 +11,11 @@ import pyarrow as pa
 
 from dmharness.data.indicators import one_hot_siblings
 from dmharness.data.own import arrays, images
-from dmharness.data.own.dates import read_dates
+from dmharness.data.own.dates import look_like_dates, read_dates
 from dmharness.data.own.entry import Kind, OwnData
 from dmharness.data.own.frames import column_of
-from dmharness.data.own.kinds import (
-    Evidence,
-    LeftOut,
-    fit_column,
-    is_a_copy,
-    measured_column,
-)
+from dmharness.data.own.identifiers import Evidence, LeftOut, doubtful_identifier, rows_are_alike
+from dmharness.data.own.kinds import fit_column, is_a_copy, measured_column
 from dmharness.data.own.labels import (
     Labels,
     absent_labels,
@@ -91,6 +86,9 @@ def fit_schema(entry: OwnData, needed: Collection[str]) -> tuple[Schema, Part]:
     part.left_out = dict.fromkeys(table.misfits, LeftOut(_NOT_FEATURES))
 
     side_arrays = list(table.columns) if table.array is not None else []
+    side_columns = dict.fromkeys(side_arrays, _NOT_FEATURES) | dict.fromkeys(
+        table.index, "the index"
+    )
     if _is_meant_as_a_table(table, entry, needed):
         arrays.spread_into_columns(table)
     kinds = {
@@ -98,7 +96,7 @@ def fit_schema(entry: OwnData, needed: Collection[str]) -> tuple[Schema, Part]:
     }
     read_by_tasks = set(table.find(needed).values())
     kept = read_by_tasks | set(kinds)
-    unused = {name: _NOT_FEATURES for name in side_arrays if name not in kept}
+    unused = {name: why for name, why in side_columns.items() if name not in kept}
     unused |= dict.fromkeys(table.find(entry.drop).values(), "as asked")
     splitting = _take_splitting_columns(part, entry, kinds)
     unused |= {name: why for name, why in splitting.items() if name not in kept}
@@ -229,6 +227,12 @@ def _take_splitting_columns(
         cells = table.cells(_column_name(entry.time, table))
         measured = None if kinds.get(cells.name) == "date" else measured_column(cells)
         column, values = measured or read_dates(cells)
+        if column.kind == "numeric" and look_like_dates(values):
+            raise cells.error(
+                ~np.isnan(values),
+                "looks like a date with the year last, which as a number is out of order. Write "
+                "it as 2024-01-31 or 2024-01.",
+            )
         part.time = Times(cells.name, column, _without_gaps(cells, values))
         reasons[cells.name] = "`time` names it"
     return reasons
@@ -248,23 +252,41 @@ def _fit_columns(
     finds_identifiers: bool,
 ) -> tuple[dict[str, Column], dict[str, Values]]:
     """The inputs among the table's columns. The others go to `left_out` and `identifiers`."""
-    columns, values = {}, {}
+    columns: dict[str, Column] = {}
+    values: dict[str, Values] = {}
+    doubtful: list[tuple[Cells, LeftOut]] = []
+
+    def leave_out(cells: Cells, why: LeftOut) -> None:
+        part.left_out[cells.name] = replace(why, reason=unused.get(cells.name, why.reason))
+        if why.evidence == "stated" or (why.evidence and finds_identifiers):
+            part.identifiers[cells.name] = cells
+
     for name in list(part.table.columns):
         cells, kind = part.table.take(name), kinds.get(name)
-        fitted: tuple[Column, Values] | LeftOut
+        fitted: tuple[Column, Values] | LeftOut | None
         if name not in unused:
             fitted = fit_column(cells, kind, name in kept)
         elif name in part.identifiers or (part.time and part.time.name == name):
-            fitted = LeftOut(unused[name])
+            fitted = LeftOut("")
         else:  # dropping an identifier does not make its rows independent
-            as_input = _as_left_out(cells, kind)
-            fitted = LeftOut(unused[name], as_input.evidence if as_input else None)
-        if not isinstance(fitted, LeftOut):
-            columns[name], values[name] = fitted
+            fitted = _as_left_out(cells, kind)
+        if isinstance(fitted, LeftOut):
+            leave_out(cells, fitted)
             continue
-        part.left_out[name] = fitted
-        if fitted.evidence == "stated" or (fitted.evidence and finds_identifiers):
-            part.identifiers[name] = cells
+        if fitted is None:
+            leave_out(cells, LeftOut(""))
+        else:
+            columns[name], values[name] = fitted
+        if name not in kept and (doubt := doubtful_identifier(cells)):
+            doubtful.append((cells, doubt))
+
+    array = part.table.array
+    for cells, doubt in doubtful:
+        others = [each for name, each in values.items() if name != cells.name]
+        if rows_are_alike(cells, others if array is None else arrays.some_columns(array)):
+            leave_out(cells, doubt)
+            columns.pop(cells.name, None)
+            values.pop(cells.name, None)
     return columns, values
 
 
@@ -329,6 +351,12 @@ def read_further(schema: Schema, source: Part, entry: OwnData, role: str) -> Par
         labels = with_labels_only(labels, cells) if role == "test" else labels
     part = Part(table, source.label_name, labels)
 
+    for name in [*(entry.split_by or ()), *([entry.time] if entry.time else [])]:
+        if not table.find([name]):
+            cause = f"{quoted(name)}, by which the rows are split, so its rows cannot be checked"
+            if role == "test":
+                raise DataError(f"{table.origin} has no column {cause} against the training rows.")
+            table.notes.append(f"there is no column {cause}")
     part.identifiers = {
         name: table.cells(found) for name, found in table.find(source.identifiers).items()
     }
@@ -362,7 +390,7 @@ def _check_same_columns(part: Part, schema: Schema, source: Part) -> None:
     table = part.table
     found = table.find([*schema.columns, *source.left_out])
     lacking, extra = [name for name in schema.columns if name not in found], []
-    for name in [name for name in table.columns if name not in found.values()]:
+    for name in [name for name in table.columns if name not in {*found.values(), *table.index}]:
         if left_out := _as_left_out(table.take(name)):
             part.left_out[name] = left_out
         else:

@@ -11,7 +11,8 @@ from dmharness.contracts.data import UNLABELLED
 from dmharness.data.own import markers
 from dmharness.data.own.categories import is_boolean, natural_order, read_categories
 from dmharness.data.own.entry import OwnData
-from dmharness.data.own.kinds import FEW_VALUES, measured_column
+from dmharness.data.own.identifiers import FEW_VALUES
+from dmharness.data.own.kinds import measured_column
 from dmharness.data.own.limits import MAX_CLASSES, check_limit
 from dmharness.data.own.names import counted, listed, quoted, tidy, value_key
 from dmharness.data.own.numbers import read_numbers

@@ -31,7 +31,8 @@ _NUMBER = (
     r"(?P<opening>\(?)(?P<sign>[-+]?)"
     r"(?P<currency>[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|INR|) ?(?P<late_sign>-?)"
     r"(?P<digits>[\d.,' ]*\d\.?)(?P<exponent>[eE][-+]?\d+|)"
-    r"(?P<unit> ?[%\p{Sc}]|[ \x{b0}][\pL\x{b0}][\pL/23]*|[km]g|lbs?|[kcm]m|ml|min|yrs?|[kK]|)"
+    r"(?P<unit> ?[%\p{Sc}]|[ \x{b0}][\pL\x{b0}][\pL/23]*|[km]g|lbs?|[kcm]m|ml|min|yrs?|[kK]"
+    r"|g|cc|ms|mph|b?hp|kW|ft|oz|\x{b0}|)"
     r"(?P<closing>[-)]?)"
 )
 _WHICH_MARK = (
@@ -104,6 +105,9 @@ def parse_numbers(cells: Cells) -> Parsed:
     if not pc.all(pc.string_is_ascii(text)).as_py():
         text = pc.replace_substring_regex(pc.utf8_normalize(text, "NFKC"), "[\u2212\u2013]", "-")
         text = pc.replace_substring(text, "\u2019", "'")
+    # Accountants write $(90.50) for a debt, and $- for nothing.
+    text = pc.replace_substring_regex(text, r"^(\p{Sc}) *\(", r"(\1")
+    text = pc.replace_substring_regex(text, r"^(\p{Sc}) *-$", r"\10")
     present = ~distinct.among(no_number(reading))
     rows = np.flatnonzero(present & matching(text, _NUMBER))
     parts = pc.extract_regex(text.take(rows), f"^{_NUMBER}$")
@@ -117,6 +121,8 @@ def parse_numbers(cells: Cells) -> Parsed:
         # Where commas part the cells, nobody writes 1.234 for a thousand.
         marks = "," if habits.separator in (",", "") else "[.,]"
         doubtful[rows] = fits["."] & flags(pc.match_substring_regex(digits, marks))
+        # Nor does anybody write thousandths of a dollar after a comma.
+        doubtful[rows] &= ~matching(_joined(parts.field("currency"), digits), r"[$\x{a3}][\d,]+")
         mark = "."
 
     bracketed = matching(parts.field("opening"), r"\(")
@@ -169,6 +175,14 @@ def _checked(cells: Cells, values: Floats) -> Floats:
     return values
 
 
+def _truth_values(cells: Cells) -> Floats | None:
+    distinct = cells.distinct
+    yes, no = distinct.among(["true", "yes", "1"]), distinct.among(["false", "no", "0"])
+    if not (yes | no | distinct.among(no_number(cells.table.reading))).all():
+        return None
+    return np.asarray(np.where(yes | no, yes, np.nan)[distinct.codes])
+
+
 def read_numbers(
     cells: Cells, trained: Column | None = None, found: Floats | Parsed | None = None
 ) -> tuple[Column, Floats]:
@@ -176,11 +190,13 @@ def read_numbers(
     if found is None:
         boolean = pa.types.is_boolean(cells.values.type)
         found = _floats(cells.values) if boolean else plain_numbers(cells)
+        if found is None and trained and (trained.low, trained.high) == (0, 1):
+            found = _truth_values(cells)
         found = parse_numbers(cells) if found is None else found
     values = found.spread(cells, "number") if isinstance(found, Parsed) else found
     values = _checked(cells, values)
     unit = found.unit if isinstance(found, Parsed) else ""
     if trained is not None:
         return trained, in_trained_unit(cells, values, unit, trained)
-    values, unit = as_shown(cells, values, unit)
-    return with_range(Column("numeric", unit), values), values
+    values, column = as_shown(cells, values, unit)
+    return with_range(column, values), values

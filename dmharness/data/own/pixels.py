@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from dmharness.errors import DataError
 
-BRIGHTER = 4
-"""How much brighter than the training images others can be, and still be on their scale."""
-DIMMER = 16
+LEEWAY = 8
+"""How much brighter or dimmer than the training images others can be, and be on their scale."""
+MANY_IMAGES = 10
+BRIGHTEST_FLOAT = 4
+"""Floats that are meant to end at 1 can overshoot, as noise or interpolation makes them."""
 
 
 @dataclass(frozen=True)
@@ -42,18 +44,19 @@ def divisor(
     usual = trained.divisors.get(kind.name)
     if trained.peak is None:
         return usual or 1.0
-    if usual and kind.kind != "f" and top / usual <= BRIGHTER * trained.peak:
-        return usual
-    # A type that training has seen is rescaled only on clear evidence, since a target may differ.
-    least = trained.peak / (2 if usual else DIMMER)
-    for each in (usual, *trained.divisors.values(), None if trained.signed else own):
-        if each and least <= top / each <= BRIGHTER * trained.peak:
-            return each
-    if usual or own in trained.divisors.values() or not top:
+    # One image may well be dark, but the brightest pixel of many shows their scale.
+    few = len(values) < MANY_IMAGES
+    if not top or (few and usual and kind.kind != "f" and top / usual <= LEEWAY * trained.peak):
         return usual or own
+    for each in (usual, *trained.divisors.values(), None if trained.signed else own):
+        if each and trained.peak / LEEWAY <= top / each <= trained.peak * LEEWAY:
+            return each
+    if few and (usual or own in trained.divisors.values()):
+        return usual or own
+    name, scale = next(iter(trained.divisors.items()))
     raise DataError(
         f"{origin} has pixels of the type {kind.name} up to {top:g}, which do not fit the scale "
-        f"of the training images ({', '.join(trained.divisors)}). Convert them in the same way."
+        f"of the training images, {name} up to {trained.peak * scale:g}. Convert them to it."
     )
 
 
@@ -61,7 +64,7 @@ def _full_scale(kind: np.dtype[Any], values: NDArray[Any], top: float) -> float:
     """The value of white. Wider types often hold mere bytes, so there the values decide."""
     if kind == np.uint8:
         return 255.0
-    if top <= (BRIGHTER if kind.kind == "f" else 1) or (values < 0).any():
+    if top <= (BRIGHTEST_FLOAT if kind.kind == "f" else 1) or (values < 0).any():
         return 1.0
     return 255.0 if top <= 255 else 65_535.0
 

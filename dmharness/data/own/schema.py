@@ -32,6 +32,7 @@ Features = dict[str, Values] | NDArray[Any]
 _LAYOUT_KEYS = ("separator", "header", "sheet", "encoding")
 _HABIT_KEYS = ("decimal", "day_first")
 """Stated for the training file, they give way to a new file that plainly does otherwise."""
+_STORED = ("kind", "unit", "fractions", "short_years", "exact")
 
 
 def read_column(cells: Cells, column: Column) -> Values:
@@ -66,14 +67,14 @@ class Schema:
                 table = read_source(given, unaided, expected, role)
         if table is None or len(table.find(expected)) < len(expected):
             table = read_source(given, self.reading, expected, role)
-        if table.habits.separator == self.habits.separator:
+        if table.habits.separator in (self.habits.separator, ""):
             table.habits.decimal = table.habits.decimal or self.habits.decimal
         if table.habits.day_first is None:
             table.habits.day_first = self.habits.day_first
         if self.columns and table.files is not None:
             raise DataError(f"{table.origin} holds images, where a table is needed.")
         if self.columns and table.array is not None:
-            arrays.spread_into_columns(table)
+            arrays.spread_into_columns(table, self.columns)
         return table
 
     def features(self, table: Table) -> Features:
@@ -114,7 +115,7 @@ class Schema:
         keys = self.reading.model_dump(mode="json", exclude_defaults=True, exclude={"kinds"})
         habits = asdict(self.habits) | {key: keys.pop(key) for key in _HABIT_KEYS if key in keys}
         columns = {
-            name: {key: getattr(column, key) for key in ("kind", "unit", "short_years", "exact")}
+            name: {key: getattr(column, key) for key in _STORED}
             for name, column in self.columns.items()
         }
         pixels = self.pixels and asdict(self.pixels)

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import lzma
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -34,7 +35,7 @@ _UNPACKERS: Mapping[str, Callable[[Path], Any]] = {
     ".zst": lambda path: pa.input_stream(path, compression="zstd"),
 }
 _TYPED = dict.fromkeys((".parquet", ".pq"), frames.read_parquet)
-_TYPED |= dict.fromkeys((".feather", ".arrow"), frames.read_feather)
+_TYPED |= dict.fromkeys((".feather", ".arrow", ".ipc"), frames.read_feather)
 _UNREAD = (".tar", ".tgz", ".7z", ".json", ".jsonl", ".pkl", ".pickle", ".pt", ".ods", ".h5")
 _UNREADABLE = (
     *(OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, pa.ArrowException),
@@ -46,11 +47,15 @@ def plain(given: Any) -> Any:
     """A path, an array, a pandas object or an Arrow table, whichever library made `given`."""
     if isinstance(given, str | os.PathLike):
         return Path(given)
+    if isinstance(given, np.ma.MaskedArray) and given.dtype.kind in "biuf":
+        return np.ma.filled(given.astype(np.result_type(given, np.float32)), np.nan)
     if isinstance(given, pd.DataFrame | pd.Series | np.ndarray | pa.Table):
         return given
-    if isinstance(given, ArrowStream | ArrowArray):
-        return frames.from_arrow(given)
-    return np.asarray(given)
+    try:
+        is_arrow = isinstance(given, ArrowStream | ArrowArray)
+        return frames.from_arrow(given) if is_arrow else np.asarray(given)
+    except (TypeError, ValueError, RuntimeError, pa.ArrowException) as error:
+        raise DataError(f"This {type(given).__name__} cannot be read: {tidy(error)}") from None
 
 
 def read_source(given: Any, reading: Reading, expected: Expected, role: str = "the") -> Table:
@@ -122,7 +127,8 @@ def _only_member(archive: zipfile.ZipFile, origin: str) -> str:
 
 
 def _read_path(path: Path, reading: Reading, expected: Expected) -> Table:
-    suffix = path.suffix.lower()
+    # In data.parquet.gzip, the last ending names the compression inside the file.
+    suffix = Path(re.sub(r"(?<=parquet)\.(gzip|snappy)$", "", path.name.lower())).suffix
     if path.is_dir():
         return images.folder_table(path, reading)
     if suffix in (*_UNREAD, *COMPRESSED):

@@ -53,6 +53,8 @@ class Column:
     unit: str = ""
     low: float = -np.inf
     high: float = np.inf
+    fractions: bool = False
+    """Whether its percentages came from a workbook, which stores them as fractions."""
     short_years: bool = False
     """Whether all its years had two digits, so that their century was a guess."""
     categories: Sequence[str] = ()
@@ -89,6 +91,10 @@ class Table:
     """By column, what a row of units below the header says."""
     fractions: frozenset[str] = frozenset()
     """Columns of a workbook that store 0.12 and show 12%."""
+    currencies: dict[str, str] = field(default_factory=dict)
+    """By column, what a workbook shows beside its numbers."""
+    index: Sequence[str] = ()
+    """The columns that are a DataFrame's named index."""
     array: NDArray[Any] | None = None
     files: list[Path] | None = None
     misfits: dict[str, tuple[int, ...]] = field(default_factory=dict)
@@ -171,6 +177,9 @@ class Parsed:
     def spread(self, cells: "Cells", kind: str) -> Floats:
         """A value for each row, unless a cell is a stray or in doubt."""
         codes = cells.distinct.codes
+        if self.strays.any() and np.isnan(self.values).all():
+            example = "2024-01-31 18:00" if kind == "date" else "1234.5"
+            raise cells.error(self.strays[codes], f"is not a {kind} in a form such as {example}.")
         if self.strays.any():
             raise cells.stray_error(self.strays, kind)
         for doubt, doubtful in self.doubts.items():

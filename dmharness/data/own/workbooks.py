@@ -3,8 +3,8 @@
 import re
 import warnings
 import zipfile
-from collections import Counter
-from collections.abc import Callable, Collection
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from dmharness.errors import DataError
 SUFFIXES = (".xlsx", ".xlsm", ".xls")
 FORMATTED_ROWS = 200
 """The rows in which the format of a column is looked up."""
+_CURRENCY = "[$\u00a3\u00a5\u20ac\u20b9]|USD|EUR|GBP|CHF"
 
 
 def read_workbook(path: Path, reading: Reading, expected: Expected) -> Table:
@@ -54,7 +55,7 @@ def read_workbook(path: Path, reading: Reading, expected: Expected) -> Table:
         raise DataError(f"{origin} cannot be read as a workbook: {tidy(error)}.") from None
     if len(sheets) > 1:
         origin += f", sheet {quoted(chosen)}"
-    return _table(rows, origin, reading, expected, partial(_in_percent, path, sheets[chosen]))
+    return _table(rows, origin, reading, expected, partial(_signs, path, sheets[chosen]))
 
 
 def _rows(book: Any, name: str, most: int | None = None) -> list[list[Any]]:
@@ -73,28 +74,39 @@ def _sheet_with(expected: Collection[str], heads: dict[str, list[list[Any]]], or
     return max(best, key=lambda name: sum(map(len, heads[name])))
 
 
-def _in_percent(path: Path, sheet: str, skipped: int) -> set[int]:
-    """The positions of the columns whose numbers are shown as percentages."""
+def _signs(path: Path, sheet: str, skipped: int) -> dict[int, str]:
+    """By the position of a column, the % or the currency that its numbers are shown with."""
     if not zipfile.is_zipfile(path):
-        return set()
+        return {}
     # calamine is far quicker, but gives no formats.
     with zipfile.ZipFile(path) as archive:
         styles = b"".join(archive.read(n) for n in archive.namelist() if n.endswith("styles.xml"))
-    if not re.search(rb'numFmtId="(9|10)"|formatCode="[^"]*%', styles):
-        return set()
+    if not re.search(
+        rf'numFmtId="(9|10)"|formatCode="[^"]*(%|{_CURRENCY})', styles.decode("utf-8", "replace")
+    ):
+        return {}
     import openpyxl
 
-    votes: Counter[int] = Counter()
+    signs: dict[int, Counter[str]] = defaultdict(Counter)
     with path.open("rb") as stream, warnings.catch_warnings(action="ignore"):
         book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
         book[sheet].reset_dimensions()  # some programs state them wrongly
         for row in book[sheet].iter_rows(min_row=skipped + 1, max_row=skipped + FORMATTED_ROWS):
             for position, cell in enumerate(row):
                 if isinstance(cell.value, int | float):
-                    # A sign in quotes or after a backslash is mere text, and scales nothing.
-                    scaled = "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format)
-                    votes[position] += 1 if scaled else -1
-    return set(+votes)
+                    signs[position][_sign(cell.number_format)] += 1
+    return {position: uses.most_common(1)[0][0] for position, uses in signs.items()}
+
+
+def _sign(number_format: str) -> str:
+    from openpyxl.styles.numbers import is_builtin
+
+    # A % in quotes or after a backslash is mere text, and scales nothing.
+    if "%" in re.sub(r'"[^"]*"|\\.', "", number_format):
+        return "%"
+    # A built-in format shows the currency of whoever opens the file. `[$` only starts a locale.
+    found = re.search(_CURRENCY, number_format.replace("[$", "["))
+    return found[0] if found and not is_builtin(number_format) else ""
 
 
 def _table(
@@ -102,7 +114,7 @@ def _table(
     origin: str,
     reading: Reading,
     expected: Expected,
-    in_percent: Callable[[int], Collection[int]],
+    signs_below: Callable[[int], Mapping[int, str]],
 ) -> Table:
     skipped = reading.header
     if skipped is None:
@@ -120,8 +132,10 @@ def _table(
     ]
     table = named_table(origin, header, columns, np.arange(skipped, len(rows)) + 1, reading)
     table.format = "workbook"
-    percentages = in_percent(skipped)
-    table.fractions = frozenset(name for i, name in enumerate(table.columns) if i in percentages)
+    signs = signs_below(skipped)
+    shown = {name: signs.get(position, "") for position, name in enumerate(table.columns)}
+    table.fractions = frozenset(name for name, sign in shown.items() if sign == "%")
+    table.currencies = {name: sign for name, sign in shown.items() if sign != "%"}
     if skipped > 1:
         table.notes.append(f"the header is in row {skipped}")
     layout.trim(table, header, expected)

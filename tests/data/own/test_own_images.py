@@ -190,8 +190,6 @@ WAYS = {
 def test_pixels_of_any_two_types_agree(read, new_rows, trained):
     pixels, labels = np.random.default_rng(0).integers(241, size=(20, 5, 5)), np.arange(10) % 2
     for name, way in WAYS.items():
-        if (trained, name) == ("uint16", "uint16 bytes"):
-            continue  # to a model of 16-bit images, these are dark ones
         data, _ = read((WAYS[trained](pixels[:10]), labels), test=(way(pixels[10:]), labels))
         for found in (data.source.test.features, new_rows(data, way(pixels[10:]))):
             np.testing.assert_allclose(found[:, 0], pixels[10:] / 255, atol=1e-6, err_msg=name)
@@ -200,7 +198,11 @@ def test_pixels_of_any_two_types_agree(read, new_rows, trained):
 def test_a_dark_image_is_not_brightened_and_bytes_do_not_pass_for_z_scores(read, new_rows):
     pixels, labels = np.random.default_rng(0).integers(256, size=(10, 5, 5)), np.arange(10) % 2
     for way in (WAYS["uint8"], WAYS["uint16"], WAYS["float to 1"]):
-        dark = new_rows(read((way(pixels), labels))[0], way(pixels // 200))
-        np.testing.assert_allclose(dark[:, 0], pixels // 200 / 255, atol=1e-7)
-    with pytest.raises(DataError, match="do not fit the scale"):
-        new_rows(read(((pixels - 128) / 74, labels))[0], pixels.astype(np.uint8))
+        dark = new_rows(read((way(pixels), labels))[0], way(pixels[:3] // 200))
+        np.testing.assert_allclose(dark[:, 0], pixels[:3] // 200 / 255, atol=1e-7)
+    for trained, new in (
+        ((pixels - 128) / 74, pixels.astype(np.uint8)),
+        (pixels / 16, pixels / 255),
+    ):
+        with pytest.raises(DataError, match="do not fit the scale"):
+            new_rows(read((trained, labels))[0], new)

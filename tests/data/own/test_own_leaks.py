@@ -1,6 +1,7 @@
 """No entity, copy or later moment is on both sides of a split, whatever the task."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from dmharness.contracts.data import Domain, Rows
 from dmharness.contracts.task import Problem
 from dmharness.data.splitting import encoded_splits, hold_out, prepare, validation_mask
 from dmharness.errors import DataError
+from dmharness.execution.preflight import checked_problem
 
 
 def visits(entities=120, seed=0):
@@ -150,7 +152,9 @@ def test_rows_without_entities_are_held_out_as_if_each_were_one():
         ("userid", "{}", {}),
         ("subject", "{:03d}", {}),
         ("Email", "p{}@example.org", {}),
-        ("ref", "K-{}", {}),
+        ("patient_id_x", "{}", {}),
+        ("USUBJID", "01-701-{}", {}),
+        ("companyid", "{}", {}),
         ("session id", "{}", {"drop": "session id"}),
         ("who", "{}", {"kinds": {"who": "identifier"}}),
     ],
@@ -173,6 +177,9 @@ def test_an_identifier_that_repeats_groups_the_rows(read, name, layout, keys):
         ("city", "city {}", 120, {}),
         ("week_number", "{}", 52, {}),
         ("age", "{}", 80, {}),
+        ("household", "{}", 120, {}),
+        ("procedure", "P{}", 120, {}),
+        ("occupation_id", "{}", 40, {}),
         ("customer_id", "C{}", 120, {"kinds": {"customer_id": "categorical"}}),
     ],
 )
@@ -184,9 +191,50 @@ def test_an_attribute_is_an_input_and_groups_nothing(read, name, layout, values,
     assert rows.entities is None
 
 
-def test_identifiers_that_tie_everything_together_are_refused(read):
+@pytest.mark.parametrize(("name", "layout"), [("ref", "K-{}"), ("unit_number", "{}")])
+def test_rows_that_resemble_each_other_reveal_an_identifier(read, name, layout):
+    frame = visits()
+    traits = np.random.default_rng(1).normal(size=(120, 2))[frame.who] + frame[["x"]].values / 9
+    table = frame.assign(a=traits[:, 0], b=traits[:, 1], **{name: frame.who.map(layout.format)})
+    data, _ = read(table.drop(columns="who"))
+    assert name not in data.source.train.features
+    assert are_apart(parts_of(frame, data), "who")
+
+
+def test_a_named_index_groups_the_rows_and_is_no_input(read):
+    frame = visits()
+    data, _ = read(frame.rename(columns={"who": "customer_id"}).set_index("customer_id"))
+    assert list(data.source.train.features) == ["day", "sex", "x"]
+    assert are_apart(parts_of(frame, data), "who")
+
+
+def test_split_by_takes_no_value_for_a_placeholder(read):
+    frame = visits()
+    frame["site"] = np.select([frame.who < 20, frame.who < 40], ["NA", "0"], frame.who.astype(str))
+    assert are_apart(parts_of(frame, read(frame, split_by="site")[0]), "site")
+
+
+def test_a_rare_class_of_few_entities_is_in_every_split_or_refused(cell_of, read):
+    table = cell_of("erm", {"task": "calibration", "dataset": "toy"}).table
+    for seed in range(5):
+        frame = visits(60, seed)
+        frame = frame.loc[frame.index.repeat(3)].assign(x=lambda f: np.linspace(0, 1, len(f)))
+        data, _ = read(frame.assign(y=frame.who < 3), split_by="who", kinds={"x": "numeric"})
+        problem = checked_problem(table, data, print)
+        assert all(
+            split.labels.any() for split in (problem.train, problem.validation, problem.test)
+        )
+    with pytest.raises(DataError, match=r"(?s)rows are of one class.*Whole entities"):
+        checked_problem(table, read(frame.assign(y=frame.who < 2), split_by="who")[0], print)
+
+
+def test_identifiers_that_tie_everything_together(read):
     frame = visits().rename(columns={"who": "user_id", "day": "item_id"})
-    with pytest.raises(DataError, match=r"'user_id', 'item_id'.* ties \d+% of them.*`split_by`"):
+    data, summary = read(frame)
+    assert are_apart(parts_of(frame, data), "user_id")
+    assert "Rows are not grouped by 'item_id'" in summary
+    frame = frame.rename(columns={"item_id": "driver_id"})
+    with pytest.raises(DataError, match=r"'user_id'.* would tie \d+% of the rows.*`split_by`"):
         read(frame)
     data, _ = read(frame, split_by="user_id")
     assert are_apart(parts_of(frame, data), "user_id")
@@ -266,6 +314,27 @@ def test_a_test_file_loses_the_entities_and_times_of_training(read):
     assert found.tolist() == late.y[~late.patient_id.isin(early.patient_id)].tolist()
     found = read(early, test=late, time="day", split_by=[])[0].source.test.labels
     assert found.tolist() == late.y[late.day >= 20].tolist()
+    with pytest.raises(DataError, match="no column 'day', by which the rows are split"):
+        read(early, test=late.drop(columns="day"), time="day")
+
+
+def test_a_second_visit_is_recognised_although_the_people_are_counted(read):
+    generator = np.random.default_rng(0)
+    people = pd.DataFrame(generator.normal(size=(300, 4))).add_prefix("x")
+    people = people.assign(customer_id=people.index + 1, y=people.index + 0.5)
+    again = people[100:].assign(x0=people.x0 + generator.normal(0, 0.1, 300))
+    assert read(people[:200], test=again)[0].source.test.labels.tolist() == people.y[200:].tolist()
+
+
+def test_copies_are_found_in_fewer_digits_and_in_a_tiny_class(read):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 5))).assign(
+        y=np.arange(200) + 0.5
+    )
+    with pytest.raises(DataError, match="copies of training rows"):
+        read(frame, test=frame[:50].astype("float32"))
+    frame = frame.assign(original=frame.index)
+    data, _ = read(frame.iloc[np.r_[:200, np.arange(400) % 4], :-1])
+    assert are_apart(parts_of(frame, data), "original")
 
 
 def test_files_that_each_count_their_rows_share_no_entity(read):
@@ -286,6 +355,14 @@ def test_a_row_without_a_time_is_refused(read):
     frame = visits()
     with pytest.raises(DataError, match=r"position 3, column 'day'.*`time` needs a value"):
         read(frame.assign(day=frame.day.mask(frame.index == 3)), time="day")
+
+
+@pytest.mark.parametrize("layout", ["%d%m%Y", "%m%d%Y", "%m.%Y"])
+def test_a_time_that_would_sort_wrongly_as_a_number_is_refused(read, layout):
+    frame = visits()
+    days = pd.to_datetime(frame.day * 9 + 18_000, unit="D").dt.strftime(layout)
+    with pytest.raises(DataError, match="looks like a date with the year last"):
+        read(frame.assign(day=days).to_csv(index=False), time="day")
 
 
 def test_one_hot_siblings_of_the_label_are_no_inputs(read):
@@ -328,3 +405,6 @@ def test_a_run_scores_honestly_and_its_leaderboard_says_what_was_left_out(tmp_pa
         "'race_b' and 'race_c'",
     ):
         assert said in page
+    # Sixty customers are tested on, which leaves far more doubt than their 360 rows would.
+    error = re.search(r"one standard error[^\n]*?accuracy (0\.\d+)", page, re.I)
+    assert float(error[1]) == pytest.approx(0.5 / 60**0.5, rel=0.25)

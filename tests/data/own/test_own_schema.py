@@ -52,6 +52,8 @@ def test_a_number_keeps_its_value(elsewhere, trained, cells, called):
         (written("{} kg"), ["60 lbs"], "x", "not in the unit of the training data, 'kg'"),
         (written("${}"), ["€60"], "x", r"not in the unit of the training data, '\$'"),
         (written("{}"), ["€60"], "amount_usd", "is in '€'"),
+        (written("{} mW"), ["60 MW"], "x", "not in the unit of the training data, 'mW'"),
+        (written("{}"), ["$60000"], "income ($000)", r"is in '\$'"),
         (written("{}"), ["¥9000"], "x", "is in '¥'"),
     ],
 )
@@ -83,11 +85,30 @@ def test_a_workbooks_percentages_are_those_that_it_shows(read, inputs, new_rows,
         book.active.cell(index + 2, 2).number_format = '0.0"%"'
     book.save(path)
     assert inputs(path).values.tolist() == np.c_[points, -points].tolist()
-    stored = pd.read_excel(path)
+    stored = pd.read_excel(path, engine="openpyxl")
     for trained, scale in ((stored, 100), (stored.assign(rate=points), 1)):
         assert new_rows(read(trained)[0], path).rate.tolist() == pytest.approx(points / scale)
-    with pytest.raises(DataError, match=r"has no unit.*'%'"):
-        new_rows(read(path)[0], stored)
+    assert new_rows(read(path)[0], stored).rate.tolist() == points.tolist()
+    with pytest.raises(DataError, match=r"is in '%'"):
+        new_rows(read(stored.assign(rate=points / 12))[0], in_workbook(points / 1200, "0.0%", path))
+
+
+def in_workbook(values, number_format, path):
+    book = openpyxl.Workbook()
+    book.active.append(["rate", "quoted"])
+    for index, value in enumerate(values):
+        book.active.append([value, -1])
+        book.active.cell(index + 2, 1).number_format = number_format
+    book.save(path)
+    return path
+
+
+def test_a_workbooks_currency_is_the_one_that_it_shows(read, new_rows, tmp_path):
+    data, _ = read("rate,y\n$5,0\n$9,1\n")
+    dollars = in_workbook([6, 7], "[$$-409]#,##0", tmp_path / "dollars.xlsx")
+    assert new_rows(data, dollars).rate.tolist() == [6, 7]
+    with pytest.raises(DataError, match="not in the unit of the training data"):
+        new_rows(data, in_workbook([6, 7], "#,##0 [$€-407]", tmp_path / "euros.xlsx"))
 
 
 def days(dates):
@@ -115,6 +136,8 @@ def test_two_digit_years_that_read_in_two_ways_are_refused(elsewhere, column):
     assert elsewhere(lives, short, first_year=1925) == days(lives)
     with pytest.raises(DataError, match="two-digit year"):
         column(dates_between(2019, 2024).strftime("%y/%m/%d"))
+    with pytest.raises(DataError, match="two-digit year"):
+        elsewhere(dates_between(2015, 2023), ["21-03-15", "21-03-16"])
     early = dates_between(1915, 1945)
     with pytest.raises(DataError, match="about a century from the training data"):
         elsewhere(early.strftime("%d/%m/%y"), early.strftime("%Y-%m-%d"))
@@ -141,7 +164,7 @@ def test_a_place_has_its_summer_time_and_an_ambiguous_zone_is_refused(column):
     moments = [datetime(2024, month, 5, 12, tzinfo=ZoneInfo("Europe/Berlin")) for month in (1, 7)]
     found, _ = column([f"{moment:%Y-%m-%d %H:%M} Europe/Berlin" for moment in moments])
     assert found.tolist() == days([m.astimezone(UTC).replace(tzinfo=None) for m in moments])
-    for zone in ("IST", "CST", "Mars/Olympus"):
+    for zone in ("IST", "CST", "GMT+9.5", "Mars/Olympus"):
         with pytest.raises(DataError, match="time zone that is unknown or ambiguous"):
             column([f"2024-01-{day} 12:00 {zone}" for day in range(1, 30)])
 
@@ -151,12 +174,11 @@ def test_spreadsheet_serials_are_dates(elsewhere, column):
     serials = np.arange(45_292, 45_352)
     assert elsewhere(dates, serials) == days(dates)
     assert elsewhere(dates, dates.strftime("%Y%m%d")) == days(dates)
-    assert elsewhere(serials, dates, "start_date") == days(dates)
     assert column(serials, kinds={"x": "date"})[0].tolist() == days(dates)
     assert elsewhere(serials, dates) == serials.tolist()
     assert column(serials)[0].tolist() == serials.tolist()
-    for trained, cells in ((dates, [1_704_067_200]), (serials - 30_000, dates)):
-        with pytest.raises(DataError, match="like the others"):
+    for trained, cells in ((dates, [1_704_067_200]), (serials * 100, dates)):
+        with pytest.raises(DataError, match=r"is not a \w+ in a form such as"):
             elsewhere(trained, cells)
 
 
@@ -200,6 +222,18 @@ def test_plain_spellings_merge_unless_the_user_declared_them(column, inputs, val
     assert inputs(frame).x.tolist() == values * 6
 
 
+def test_words_merge_beside_codes_that_do_not(column, elsewhere):
+    values = ["Oslo", "oslo", "Oslo", "Co", "CO"] * 8
+    assert set(column(values)[0]) == {"Oslo", "Co", "CO"}
+    assert elsewhere(values, ["OSLO", "co", "CO"]) == ["Oslo", "co", "CO"]
+
+
+def test_truth_values_and_declared_numbers_in_another_type(elsewhere, read, new_rows):
+    assert elsewhere([0, 1, 1] * 9, ["True", "false"]) == [1, 0]
+    data, _ = read("k,y\n0.50,0\n1.25,1\n2.50,1\n", kinds={"k": "categorical"})
+    assert new_rows(data, pd.DataFrame({"k": [2.5, 0.5]})).k.tolist() == ["2.50", "0.50"]
+
+
 def test_classes_that_differ_in_case_stay_apart(read):
     frame = pd.DataFrame({"a": np.linspace(0, 1, 60), "y": ["AA", "Aa", "aa"] * 20})
     assert read(frame)[0].classes == ("AA", "Aa", "aa")
@@ -218,6 +252,8 @@ def test_classes_that_differ_in_case_stay_apart(read):
         ("amount", "{:08d}", False),
         ("lines_of_code", "{}", False),
         ("week_number", "{}", False),
+        ("CD4", "{}", False),
+        ("id_05", "-{}", False),
     ],
 )
 def test_codes_are_not_quantities(column, called, layout, is_a_code):
