@@ -20,6 +20,7 @@ from dmharness.data.own.table import (
     Floats,
     Mask,
     Parsed,
+    Zones,
     is_text,
     matching,
     with_range,
@@ -100,16 +101,25 @@ def read_dates(
     cells: Cells, trained: Column | None = None, parsed: Parsed | None = None
 ) -> tuple[Column, Floats]:
     """A column that must hold dates. `parsed` is what it has already been parsed to, if at all."""
-    short_years = False
+    short_years, zones = False, "utc"
     if is_typed_date(cells):
         days = _days(pd.to_datetime(cells.values.to_pandas(), utc=True))
+        zone = getattr(cells.values.type, "tz", None)
+        zones = "none" if zone is None else "utc" if zone in ("UTC", "+00:00") else "local"
     elif parsed is None and (serials := _serials(cells, trained)) is not None:
         days = serials
     else:
         parsed = parsed or parse_dates(cells, trained, expected=True)
-        days, short_years = parsed.spread(cells, "date"), parsed.short_years
+        days, short_years, zones = parsed.spread(cells, "date"), parsed.short_years, parsed.zones
     if trained is None:
-        return with_range(Column("date", short_years=short_years), days), days
+        column = Column("date", short_years=short_years, local_times=zones == "local")
+        return with_range(column, days), days
+    if trained.local_times and zones == "none" and (timed := days % 1 > 0).any():
+        raise cells.error(
+            timed,
+            "has no time zone, and the training data has local times with one. Write its offset, "
+            "such as +01:00, or Z for UTC.",
+        )
     century = 100 * DAYS_OF_A_YEAR
     if trained.short_years and not trained.holds(days, margin=century / 2):
         raise cells.error(
@@ -184,8 +194,10 @@ def parse_dates(cells: Cells, trained: Column | None = None, expected: bool = Fa
         _WHICH_ZONE: np.isnan(universal) & ~np.isnan(values),
     }
     guessed = table.reading.first_year is None and np.array_equal(short, present)
+    shown: Zones = "utc" if any(zones.dictionary.to_pylist()) else "none"
+    shown = "local" if (np.abs(universal - values) > 0).any() else shown
     values = np.where(np.isnan(universal), values, universal)
-    return Parsed(values, present & np.isnan(values), doubts, short_years=guessed)
+    return Parsed(values, present & np.isnan(values), doubts, short_years=guessed, zones=shown)
 
 
 def _days(moments: Any) -> Floats:

@@ -144,7 +144,7 @@ def named_identifier(cells: Cells) -> LeftOut | None:
         return LeftOut(_like_an_identifier(len(counts)), "person")
     if len(counts) <= FEW_VALUES or names_an_attribute(cells) or (bare and not thing):
         return None
-    is_few = counts.mean() <= (min(MANY_ROWS, len(counts) / 2) if thing else FEW_ROWS)
+    is_few = counts.mean() <= (min(MANY_ROWS, len(counts)) if thing else FEW_ROWS)
     return LeftOut(_like_an_identifier(len(counts)), "name") if is_few else None
 
 

@@ -77,7 +77,7 @@ def fitted_pixels(
     share = transparent_images / len(colours)
     return Pixels(
         divisors,
-        peak=float(np.fmax.reduce(colours, None, initial=0)),
+        peak=float(np.fmax.reduce(colours, None, initial=0)) or 1.0,
         signed=bool((colours < 0).any()),
         transparent="none" if not share else "all" if share == 1 else "some",
         background=float(np.median(np.nan_to_num(edges))),

@@ -32,7 +32,7 @@ Features = dict[str, Values] | NDArray[Any]
 _LAYOUT_KEYS = ("separator", "header", "sheet", "encoding")
 _HABIT_KEYS = ("decimal", "day_first")
 """Stated for the training file, they give way to a new file that plainly does otherwise."""
-_STORED = ("kind", "unit", "fractions", "short_years", "exact")
+_STORED = ("kind", "unit", "fractions", "short_years", "local_times", "exact")
 
 
 def read_column(cells: Cells, column: Column) -> Values:

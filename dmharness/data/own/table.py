@@ -20,6 +20,7 @@ from dmharness.errors import DataError
 
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
+Zones = Literal["none", "utc", "local"]
 Expected = Mapping[str, Sequence[str] | None]
 """Columns that a file should have, each with its categories if any are known."""
 
@@ -57,6 +58,8 @@ class Column:
     """Whether its percentages came from a workbook, which stores them as fractions."""
     short_years: bool = False
     """Whether all its years had two digits, so that their century was a guess."""
+    local_times: bool = False
+    """Whether its times had a zone other than UTC, so that one without a zone may be local."""
     categories: Sequence[str] = ()
     exact: bool = False
     """Whether some of its categories differ only as spellings do, like `AA` and `aa`."""
@@ -173,6 +176,7 @@ class Parsed:
     """The cells that read in two ways, by what to say of them."""
     unit: str = ""
     short_years: bool = False
+    zones: Zones = "none"
 
     def spread(self, cells: "Cells", kind: str) -> Floats:
         """A value for each row, unless a cell is a stray or in doubt."""

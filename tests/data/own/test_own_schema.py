@@ -160,6 +160,14 @@ def test_every_spelling_of_a_time_zone(elsewhere, layout):
     assert dict(zip(ZONES, found, strict=True)) == dict.fromkeys(ZONES, days([moment])[0])
 
 
+def test_times_that_lost_their_zone_are_refused(elsewhere):
+    local = (dates_between(2023, 2024) + pd.Timedelta(hours=9)).tz_localize("Asia/Tokyo")
+    for trained in (local, local.astype(str)):
+        assert elsewhere(trained, ["2024-01-02 00:00Z"]) == days(["2024-01-02"])
+        with pytest.raises(DataError, match="has no time zone"):
+            elsewhere(trained, ["2024-01-02 09:00"])
+
+
 def test_a_place_has_its_summer_time_and_an_ambiguous_zone_is_refused(column):
     moments = [datetime(2024, month, 5, 12, tzinfo=ZoneInfo("Europe/Berlin")) for month in (1, 7)]
     found, _ = column([f"{moment:%Y-%m-%d %H:%M} Europe/Berlin" for moment in moments])
