@@ -19,6 +19,7 @@ COLUMNS_AT_A_TIME = 4
 MOST_COLUMNS_WEIGHED = 256
 """Wider rows, and images, are never taken to be equal by chance."""
 WINDOWS = 6
+ROWS_SAMPLED = 1000
 UNLIKELY = 0.001
 """As the number of further rows that chance would make equal to a given one."""
 SHARE_OF_A_MODE = 0.1
@@ -50,7 +51,7 @@ def copies(
     repeated = counts > 1
     for common in np.flatnonzero(counts > max(SHARE_OF_A_MODE * len(patterns), 20)):
         repeated[common] = _is_distinctive([column[firsts[common]] for column in every])
-    if weighed:
+    if weighed and not _are_fine(every, firsts[:ROWS_SAMPLED]):
         chance = _expected_by_chance([column[firsts] for column in every], len(patterns))
         disputed = _disputed(patterns, labels)
         unlikely, odds = (chance < UNLIKELY) & ~disputed, np.zeros(len(counts))
@@ -70,6 +71,11 @@ def _digest(row: NDArray[Any]) -> int:
 def _is_distinctive(row: Sequence[Any]) -> bool:
     """Whether it has several fractions, as no row of zeros, gaps or defaults has."""
     return len({v for v in row if isinstance(v, float | np.floating) and v % 1 > 0}) > 1
+
+
+def _are_fine(columns: Sequence[Any], rows: Integers) -> bool:
+    """Whether several columns alone tell nearly all these rows apart, which rules out chance."""
+    return sum(len(pd.unique(column[rows])) > 0.95 * ROWS_SAMPLED for column in columns) > 3
 
 
 def _hashes(column: Any) -> Hashes:
