@@ -16,12 +16,17 @@ LEAST_EXPECTED_OVERLAP = 5
 _TICKS = ("true", "yes", "y", "t", "checked", "x")
 
 
-def one_hot_siblings(columns: Mapping[str, Any], name: str, values: Any) -> list[str]:
+def one_hot_siblings(
+    columns: Mapping[str, Any], name: str, values: Any, cautious: bool = False
+) -> list[str]:
     """The names of those `columns` that encode the attribute in the column `name`.
 
     Beside the indicator `race_White`, these are `race_Black` and `race` itself. Beside `race`, they
     are indicators such as `race_White` or `is_white`. A column that merely excludes the attribute,
     as `pregnant` excludes `male`, is no sibling.
+
+    With `cautious`, indicators count only if they complete the attribute in every row. That suits a
+    label, which a good predictor may well exclude.
     """
     if len(values) < FEWEST_ROWS:
         return []
@@ -31,20 +36,23 @@ def one_hot_siblings(columns: Mapping[str, Any], name: str, values: Any) -> list
     if (own := _switched_on(values)) is not None:
         found |= {other for other in others if _derives_from(name, own, other, others[other])}
         exclusive = {other: on for other, on in flags.items() if _exclude(on, own)}
-        # One level is often dropped, and then the names show that the others belong together.
-        found |= {other for other in exclusive if _share_a_stem(name, other)}
-        siblings = [exclusive[other] for other in found & set(exclusive)]
-        covered, chosen = _disjoint(np.logical_or.reduce([own, *siblings]), exclusive)
-        if (covered | (pd.isna(values) & (len(pd.unique(values)) > 2))).all():
-            found |= chosen
-        # Without a stem, three that exclude each other against all odds are no accident.
-        plain = {
-            other: on
-            for other, on in exclusive.items()
-            if len(_plain_words(other)) == 1 and on.sum() * own.mean() > LEAST_EXPECTED_OVERLAP
+        # A rare indicator can exclude another by chance.
+        telling = {
+            o for o, on in exclusive.items() if on.sum() * own.mean() > LEAST_EXPECTED_OVERLAP
         }
-        chosen = _disjoint(own, plain)[1]
-        found |= chosen if len(chosen) > 1 else set()
+        # One level is often dropped, and then the names show that the others belong together.
+        kin = {other for other in exclusive if _share_a_stem(name, other)}
+        covered, chosen = _disjoint(
+            np.logical_or.reduce([own, *(flags[o] for o in kin)]), exclusive
+        )
+        if (covered | (pd.isna(values) & (len(pd.unique(values)) > 2))).all():
+            found |= kin | chosen
+        elif not cautious:
+            found |= kin if kin & telling or len(kin) > 1 else set()
+            # Without a stem, three that exclude each other against all odds are no accident.
+            plain = {other: flags[other] for other in telling if len(_plain_words(other)) == 1}
+            chosen = _disjoint(own, plain)[1]
+            found |= chosen if len(chosen) > 1 else set()
     return [other for other in others if other in found]
 
 
@@ -92,7 +100,7 @@ def _derives_from(flag: str, on: Mask, name: str, values: Any) -> bool:
 def _disjoint(covered: Mask, flags: Mapping[str, Mask]) -> tuple[Mask, set[str]]:
     """Add the commonest indicators that are on in none of the rows covered so far."""
     chosen = set()
-    for name in sorted(flags, key=lambda name: -flags[name].sum()):
+    for name in sorted(flags, key=lambda name: (-flags[name].sum(), name)):
         if not (covered & flags[name]).any():
             covered = covered | flags[name]
             chosen.add(name)

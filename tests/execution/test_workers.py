@@ -101,8 +101,9 @@ def test_the_time_limit_stops_native_code_that_holds_the_gil(run, spec, tmp_path
         ctypes.PyDLL(None).sleep(600)
 
     run(spec)
-    found = reasons(run(spec, add=[stuck], time_limit=0.5))
-    assert (found["stuck"], found["mmd"]) == ("it passed the time limit of 0.5 s", "")
+    # The limit must outlast the imports of a new worker, or it would stop one of those.
+    found = reasons(run(spec, add=[stuck], time_limit=5))
+    assert (found["stuck"], found["mmd"]) == ("it passed the time limit of 5 s", "")
     assert "in run_stack" in (tmp_path / "out/runs/fairness-toy-logit.stuck.log").read_text()
 
 

@@ -14,8 +14,10 @@ from dmharness.contracts.data import Data, Domain, Rows
 from dmharness.data.own.categories import is_boolean
 from dmharness.data.own.entities import find_entities
 from dmharness.data.own.entry import OwnData
-from dmharness.data.own.inference import Part, fit_schema, read_further
+from dmharness.data.own.further import read_further
+from dmharness.data.own.inference import fit_schema
 from dmharness.data.own.names import absent, counted, name_key, quoted
+from dmharness.data.own.part import Part
 from dmharness.data.own.schema import Schema, Values
 from dmharness.data.own.splits import split
 from dmharness.data.own.table import Column

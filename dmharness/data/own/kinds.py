@@ -14,6 +14,7 @@ from dmharness.data.own.markers import no_category
 from dmharness.data.own.names import quoted
 from dmharness.data.own.schema import Values
 from dmharness.data.own.table import Cells, Column, Floats, Parsed, is_text, matching
+from dmharness.errors import DataError
 
 ROWS_OF_A_CODE = 5
 
@@ -40,6 +41,18 @@ def fit_column(cells: Cells, kind: Kind | None, needed: bool) -> Fitted | LeftOu
         check_limit(place, count, MAX_CATEGORIES, "categories", "Add it to `drop`.")
         fitted = _with_plain_truth(*read_categories(cells, declared=kind is not None))
     return fitted if needed else _why_useless(cells, *fitted) or fitted
+
+
+def as_left_out(cells: Cells, kind: Kind | None = None) -> LeftOut | None:
+    """Why the column would be left out, if it would. It may hold anything."""
+    notes = len(cells.table.notes)
+    try:
+        fitted = fit_column(cells, kind, needed=False)
+    except DataError:
+        return None
+    finally:
+        del cells.table.notes[notes:]
+    return fitted if isinstance(fitted, LeftOut) else None
 
 
 def measured_column(cells: Cells) -> tuple[Column, Floats] | None:

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from dmharness.data import partition
-from dmharness.data.own.inference import Part
 from dmharness.data.own.names import counted, quoted
+from dmharness.data.own.part import Part
 from dmharness.data.partition import Integers, Mask
 from dmharness.errors import DataError
 

@@ -370,6 +370,8 @@ def test_one_hot_siblings_of_the_label_are_no_inputs(read):
     data, summary = read(grades.assign(x=np.linspace(0, 1, 80)), label="grade_A")
     assert list(data.source.train.features) == ["x"]
     assert "a one-hot sibling of 'grade_A'" in summary
+    predictors = pd.DataFrame({"loan_default": grades.grade_A, "loan_secured": grades.grade_B})
+    assert "loan_secured" in read(predictors, label="loan_default")[0].source.train.features
 
 
 def test_hospital_stays_are_grouped_by_patient(read):
