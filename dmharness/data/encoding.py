@@ -31,7 +31,7 @@ FEWEST_CATEGORIES, MOST_CATEGORIES = 16, 256
 MOST_CATEGORY_INPUTS = 2048
 """Likewise, unless that leaves one with less than FEWEST_CATEGORIES."""
 FEWEST_EMBEDDED = 32
-MOST_SCALE_RATIO = 100
+SCALE_RATIO_OF_A_TABLE, MOST_SCALE_RATIO = 10, 100
 
 Floats = NDArray[np.float64]
 
@@ -85,7 +85,7 @@ def _fit_array(features: NDArray[Any], sample: Positions) -> ArrayEncoder:
     deviations = np.sqrt(squares / np.maximum(counts, 1))
 
     fitted = {"fill": means, "missing_share": 1 - counts / len(sample), "rows": [len(sample)]}
-    if features.ndim > 2 or _is_an_embedding(means, deviations, high - low):
+    if features.ndim > 2 or _is_an_embedding(means, deviations, low, high):
         variance = (squares + counts * np.square(means - mean)).sum() / total
         fitted |= {"mean": [mean], "deviation": [np.sqrt(variance) or 1.0]}
         if features.ndim > 2:
@@ -98,17 +98,20 @@ def _fit_array(features: NDArray[Any], sample: Positions) -> ArrayEncoder:
     return ArrayEncoder({name: np.asarray(value, dtype) for name, value in fitted.items()})
 
 
-def _is_an_embedding(means: Floats, deviations: Floats, ranges: Floats) -> bool:
+def _is_an_embedding(means: Floats, deviations: Floats, low: Floats, high: Floats) -> bool:
     """Whether there are many columns on one scale, so that distances between rows have a meaning.
 
     The more columns, the more their scales may differ: principal components fade, and language
-    models have a few very large dimensions.
+    models have a few very large dimensions. Counts or flags beside fractions suggest a table.
     """
-    varying = ranges > 0
+    ranges, varying = high - low, high > low
     if len(ranges) < FEWEST_EMBEDDED or not varying.any():
         return False
     means, deviations, ranges = means[varying], deviations[varying], ranges[varying]
-    tolerance, usual = min(len(varying) / 4, MOST_SCALE_RATIO), np.median(ranges)
+    whole = ((low % 1 == 0) & (high % 1 == 0))[varying]
+    is_mixed = whole.any() and not whole.all()
+    tolerance = SCALE_RATIO_OF_A_TABLE if is_mixed else min(len(varying), MOST_SCALE_RATIO)
+    usual = np.median(ranges)
     reach = ranges + np.abs(means - np.median(means))
     # A pixel in a corner has a small range because it is rarely lit, not because of its unit.
     dense = deviations > ranges / 10

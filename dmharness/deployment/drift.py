@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dmharness.data.encoders import Encoder, TableEncoder
 from dmharness.data.own.names import quoted
 
-LEAST_RISE = 0.01
+LEAST_RISE = 0.005
 STANDARD_ERRORS = 4.0
 """Every column of every prediction is tested, so chance must very rarely raise the alarm."""
 MOST_ARRAY_COLUMNS = 20
@@ -18,12 +18,12 @@ _UNSEEN = "unseen (categories that the model does not know)"
 
 
 class Drift:
-    """Counts the values that are out of range, unseen or missing, block by block."""
+    """Counts the values that are out of range or unseen, missing, and far out of range."""
 
     def __init__(self, encoder: Encoder, dates: Collection[str] = ()) -> None:
         self._dates = dates
         self._fitted, self._rows = encoder.arrays, 0
-        self._counts = np.zeros((2, *encoder.arrays["missing_share"].shape))
+        self._counts = np.zeros((3, *encoder.arrays["missing_share"].shape))
         self._columns = encoder.columns if isinstance(encoder, TableEncoder) else None
         self._low, self._high = encoder.arrays["low"], encoder.arrays["high"]
         self._is_wide = self._columns is None and len(self._low) > MOST_ARRAY_COLUMNS
@@ -37,19 +37,24 @@ class Drift:
     def observe(self, values: NDArray[Any]) -> None:
         """`values` come from the encoder's reader."""
         self._rows += len(values)
-        self._counts[0] += ((values < self._low) | (values > self._high)).sum(0)
         self._counts[1] += np.isnan(values).sum(0)
+        if (outside := (values < self._low) | (values > self._high)).any():
+            width = self._high - self._low
+            self._counts[0] += outside.sum(0)
+            self._counts[2] += ((values < self._low - width) | (values > self._high + width)).sum(0)
 
     def findings(self) -> list[str]:
         """A phrase for each column in which such values are clearly commoner than in training."""
         if not self._counts.any():
             return []
         fitted, trained = self._fitted, float(self._fitted["rows"][0])
-        shares = self._counts.reshape(2, -1) / self._rows
+        shares = self._counts.reshape(3, -1) / self._rows
         usual = np.zeros_like(shares)
         usual[0], usual[1] = fitted.get("pooled_share", 0), fitted["missing_share"].ravel()
-        # By chance, a new row is the lowest or the highest of all about this often.
-        usual[0] += 2 / (trained + 1)
+        # By chance, a new number is the lowest or the highest of all about this often. It lies far
+        # out only in a heavy tail.
+        usual[0] += np.isfinite(self._high) * 2 / (trained + 1)
+        usual[2] = 0.25 / (trained + 1)
         if self._columns is None and (len(self._low) == 1 or self._is_wide):
             whole = self._unusual(shares.mean(1), usual.mean(1), trained)
             if whole.any() or len(self._low) == 1:
@@ -70,7 +75,8 @@ class Drift:
         usual = usual.clip(0, 1)
         error = np.sqrt(usual * (1 - usual) * (1 / self._rows + 1 / trained))
         least = np.maximum(LEAST_RISE, np.minimum(usual, 1 - usual) / 4)
-        return np.asarray(shares - usual > least + STANDARD_ERRORS * error)
+        outside, missing, far = shares - usual > least + STANDARD_ERRORS * error
+        return np.array([outside | far, missing])
 
 
 def _out_of_range(low: float, high: float, is_a_date: bool = False) -> str:
@@ -81,5 +87,5 @@ def _out_of_range(low: float, high: float, is_a_date: bool = False) -> str:
 
 
 def _phrase(shares: NDArray[Any], unusual: NDArray[Any], odd: str) -> str:
-    found = zip(shares, (odd, "missing"), unusual, strict=True)
+    found = zip(shares[:2], (odd, "missing"), unusual, strict=True)
     return " and ".join(f"{share:.0%} are {what}" for share, what, flagged in found if flagged)

@@ -153,9 +153,17 @@ def test_few_rows_get_few_inputs(count, columns, most):
         ([2e4, *[1] * 63], 0),
         ([1e-4, *[1] * 299], 0),
         (np.linspace(1, 3, 64), None),
+        ([*[50] * 4, *[1] * 124], None),
         (np.geomspace(1, 0.01, 384), None),
     ],
-    ids=["narrow", "one large", "one small", "embedding", "principal components"],
+    ids=[
+        "narrow",
+        "one large",
+        "one small",
+        "embedding",
+        "large dimensions",
+        "principal components",
+    ],
 )
 def test_columns_are_scaled_one_by_one_unless_they_are_an_embedding(scales, axis):
     array = np.random.default_rng(0).normal(scales, scales, (500, len(scales))).astype(np.float32)

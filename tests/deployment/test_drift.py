@@ -46,6 +46,9 @@ def test_each_unlike_column_is_named_with_its_share(model, loans):
     assert "in 'amount', 30% are out of range (" in amount
     assert amount.endswith("and 10% are missing.")
     assert "in 'region', 25% are unseen" in region
+    few = loans(100, 1).assign(amount=5200.0)
+    few.loc[:3, ["amount", "region"]] = 1e6, "west"
+    assert [line.count(" 4% are") for line in said(model, few.assign(income=0))] == [1, 1]
     assert "in 'income', 100% are missing" in said(model, loans(50, 1).assign(income=None))[0]
     assert "'amount', 100% are out of range" in said(model, rows[:1].assign(region="east"))[0]
 

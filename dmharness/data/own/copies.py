@@ -54,11 +54,9 @@ def copies(
     if weighed and not _are_fine(every, firsts[:ROWS_SAMPLED]):
         chance = _expected_by_chance([column[firsts] for column in every], len(patterns))
         disputed = _disputed(patterns, labels)
-        unlikely, odds = (chance < UNLIKELY) & ~disputed, np.zeros(len(counts))
+        judged, odds = np.where(disputed, np.inf, chance), np.zeros(len(counts))
         for own in map(np.unique, np.split(patterns, file_ends[:-1])):
-            odds[own] = np.maximum(
-                odds[own], _odds_of_a_copy(repeated[own], unlikely[own], chance[own])
-            )
+            odds[own] = np.maximum(odds[own], _odds_of_a_copy(repeated[own], judged[own]))
         # A repeated row is a copy if that explains it better than chance does.
         repeated &= chance < np.where(disputed, odds * UNLIKELY, odds)
     return np.where(repeated[patterns], patterns, -1) if repeated.any() else None
@@ -154,14 +152,17 @@ def _disputed(patterns: Integers, labels: NDArray[Any]) -> Mask:
     return np.asarray(grouped.max() > grouped.min())
 
 
-def _odds_of_a_copy(repeated: Mask, unlikely: Mask, chance: NDArray[np.float64]) -> float:
+def _odds_of_a_copy(repeated: Mask, chance: NDArray[np.float64]) -> float:
     """The odds that a distinct row has a copy, judged by those that chance would not repeat.
 
     The estimate for any one row is rough, so a few surprises among many coincidences show nothing.
+    Coarser columns have no very unlikely rows, and there it takes more surprises.
     """
-    surprises = int((repeated & unlikely).sum())
-    are_most = surprises > max(repeated.sum() / 2, 50 * chance[unlikely].sum())
-    if are_most or surprises > 5 * UNLIKELY * unlikely.sum() + 2:
-        others = int(unlikely.sum()) - surprises
-        return max(surprises / others, UNLIKELY) if others else np.inf
+    for limit in (UNLIKELY, 10 * UNLIKELY, 100 * UNLIKELY):
+        unlikely = chance < limit
+        surprises = int((repeated & unlikely).sum())
+        are_most = surprises > max(repeated.sum() / 2, 50 * chance[unlikely].sum())
+        if are_most or surprises > 5 * limit * unlikely.sum() + 2:
+            others = int(unlikely.sum()) - surprises
+            return max(surprises / others, limit) if others else np.inf
     return 0.0

@@ -43,8 +43,8 @@ _NAMES_A_PERSON = re.compile(
     rf"(.* )?({_PERSON}) ?({_NUMBERED})( \w+)?|id ({_PERSON})|({_SOMEONE}) code|mrn|ssn|pid"
 )
 _NAMES_A_THING = re.compile(
-    rf"(.* )?({_THING}) ?({_NUMBERED})|id|uid|uuid|guid|(full )?name|e ?mail( address)?"
-    r"|phone|iban|imei|msisdn"
+    rf"(.* )?({_THING}) ?({_NUMBERED})|id|uid|uuid|guid|ref|reference|(full )?name"
+    r"|e ?mail( address)?|phone|iban|imei|msisdn"
 )
 _HAS_ID = re.compile(r"(.* )?(id|uid|uuid|guid|identifier)|(.+ )?id [a-z]{3,}.*|.+ id \w+")
 _ENDS_IN_ID = re.compile(r"(.* )?\w+(?<![aoubmlk])(?<!ac|gr|br|ip|ap|ov|iv|ig)id")
@@ -188,11 +188,17 @@ def doubtful_identifier(cells: Cells) -> LeftOut | None:
 
 
 def rows_are_alike(cells: Cells, others: Iterable[Any]) -> bool:
-    """Whether rows that share a value are close in a third of the `others`, and in two or more."""
+    """Whether rows that share a value are close in a third of the `others`, and in two or more.
+
+    A few that are listed together count too, since that is how an entity's records are exported.
+    """
     codes = cells.distinct.codes[: 100 * FIRST_ROWS]
     order = np.argsort(codes, kind="stable")
     same = np.flatnonzero(np.diff(codes[order]) == 0)
     first, second = order[same], order[same + 1]
+    are_few = len(codes) <= FEW_ROWS * (len(codes) - len(same))
+    if are_few and (second - first == 1).sum() > 0.9 * len(same):
+        return True
     strangers = np.random.default_rng(0).permutation(second)
     close = [
         2 * distances(values, first, values, second).sum()

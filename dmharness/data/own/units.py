@@ -60,9 +60,10 @@ def in_trained_unit(cells: Cells, stored: Floats, written: str, trained: Column)
             return stored
         if _is_implied(cells.name, values, unit, trained):
             return values
+        where = " by the row of units" if cells.name in cells.table.units and not written else ""
         cause = (
-            f"is in {quoted(unit)}, and the training data has bare numbers. Write them without "
-            "a unit, on the scale of the training data."
+            f"is in {quoted(unit)}{where}, and the training data has bare numbers. Leave out the "
+            "unit, once the numbers are on the scale of the training data."
         )
     elif unit:
         cause = f"is not in the unit of the training data, {quoted(trained.unit)}. Convert it."

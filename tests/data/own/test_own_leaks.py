@@ -154,6 +154,7 @@ def test_rows_without_entities_are_held_out_as_if_each_were_one():
         ("Email", "p{}@example.org", {}),
         ("patient_id_x", "{}", {}),
         ("USUBJID", "01-701-{}", {}),
+        ("tag", "K-{}", {}),
         ("companyid", "{}", {}),
         ("session id", "{}", {"drop": "session id"}),
         ("who", "{}", {"kinds": {"who": "identifier"}}),
@@ -184,19 +185,19 @@ def test_an_identifier_that_repeats_groups_the_rows(read, name, layout, keys):
     ],
 )
 def test_an_attribute_is_an_input_and_groups_nothing(read, name, layout, values, keys):
-    frame = visits()
+    frame = visits().sample(frac=1, random_state=0)
     frame[name] = (frame.pop("who") % values).map(layout.format)
     rows = read(frame, **keys)[0].source.train
     assert name in rows.features
     assert rows.entities is None
 
 
-@pytest.mark.parametrize(("name", "layout"), [("ref", "K-{}"), ("unit_number", "{}")])
+@pytest.mark.parametrize(("name", "layout"), [("tag", "K-{}"), ("unit_number", "{}")])
 def test_rows_that_resemble_each_other_reveal_an_identifier(read, name, layout):
     frame = visits()
     traits = np.random.default_rng(1).normal(size=(120, 2))[frame.who] + frame[["x"]].values / 9
     table = frame.assign(a=traits[:, 0], b=traits[:, 1], **{name: frame.who.map(layout.format)})
-    data, _ = read(table.drop(columns="who"))
+    data, _ = read(table.drop(columns="who").sample(frac=1, random_state=0))
     assert name not in data.source.train.features
     assert are_apart(parts_of(frame, data), "who")
 
@@ -297,6 +298,13 @@ def test_coincidences_among_coarse_columns_are_left_alone(read, sizes, noise):
     data, _ = read(frame[:2000], test=frame[2000:], kinds={"x0": "numeric"})
     assert data.source.train.entities is None
     assert len(data.source.test.labels) == 1000
+
+
+def test_oversampled_rows_of_fairly_coarse_columns_stay_together(read):
+    cells = np.random.default_rng(0).integers(8, size=(300, 5))
+    frame = pd.DataFrame(np.unique(cells, axis=0)).add_prefix("x")
+    frame["y"] = frame.index + 0.5
+    assert are_apart(parts_of(frame, read(pd.concat([frame] * 6))[0]), "y")
 
 
 def test_adults_coincidences_are_kept_and_its_training_rows_are_not(read, dataset):
