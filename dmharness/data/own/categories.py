@@ -16,7 +16,9 @@ from dmharness.data.own.table import Cells, Column
 SHARE_OF_A_SLIP = 0.15
 """A doubtful spelling with at most this share of its value's rows is a slip of the pen."""
 
-_ALLELES = re.compile(r"(([^\W\d_])([/|]?\2)+\W?)+")
+# The lookahead keeps a run of one letter whole. A long run could otherwise be cut in so many ways
+# that a match would never end.
+_ALLELES = re.compile(r"(([^\W\d_])([/|]?\2)+(?![/|]?\2)\W?)+")
 
 
 def natural_order(name: str) -> tuple[float, str, str]:
@@ -91,15 +93,17 @@ def _as_known(cells: Cells, spellings: Collection[str], trained: Column) -> dict
     """The training category of each spelling that can stand for only one."""
     if not spellings:
         return {}
-    known: Mapping[str, object]
-    found: Mapping[str, object]
+    known = trained.categories
+    words = [text for text in spellings if not trained.exact or _is_a_word(text)]
+    names = _matched(_identities(words, is_boolean(known)), _identities(known))
     if pa.types.is_floating(cells.values.type):  # 0.50 has become 0.5
-        known = {name: natural_order(name)[0] for name in trained.categories}
-        found = {text: float(text) for text in spellings if text}
-    else:
-        known = _identities(trained.categories)
-        words = [text for text in spellings if not trained.exact or _is_a_word(text)]
-        found = _identities(words, is_boolean(trained.categories))
+        numbers = {text: float(text) for text in spellings if text}
+        names |= _matched(numbers, {name: natural_order(name)[0] for name in known})
+    return names
+
+
+def _matched(found: Mapping[str, object], known: Mapping[str, object]) -> dict[str, str]:
+    """For each key of `found`, the key of `known` that alone has the same value."""
     uses = Counter(known.values())
     names = {identity: name for name, identity in known.items() if uses[identity] == 1}
     return {text: names[identity] for text, identity in found.items() if identity in names}

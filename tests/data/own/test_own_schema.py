@@ -240,6 +240,13 @@ def test_truth_values_and_declared_numbers_in_another_type(elsewhere, read, new_
     assert elsewhere([0, 1, 1] * 9, ["True", "false"]) == [1, 0]
     data, _ = read("k,y\n0.50,0\n1.25,1\n2.50,1\n", kinds={"k": "categorical"})
     assert new_rows(data, pd.DataFrame({"k": [2.5, 0.5]})).k.tolist() == ["2.50", "0.50"]
+    data, _ = read("k,y\nyes,0\nno,1\n")
+    assert new_rows(data, pd.DataFrame({"k": [1.0, 0.0]})).k.tolist() == ["yes", "no"]
+
+
+def test_a_long_run_of_one_letter_is_a_word_like_any_other(column):
+    scream = "a" * 200 + "h"
+    assert set(column(["Co", "CO", scream, scream, scream.upper()] * 8)[0]) == {"Co", "CO", scream}
 
 
 def test_classes_that_differ_in_case_stay_apart(read):
