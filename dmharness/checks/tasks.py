@@ -12,7 +12,7 @@ from dmharness import records
 from dmharness.checks import datasets, replaying, synthetic
 from dmharness.checks.suite import Breach, NotApplicable, Subject, Suite
 from dmharness.checks.training import Rehearsal, short_cell, unlike_replicas
-from dmharness.contracts.data import Domain, Rows
+from dmharness.contracts.data import Domain
 from dmharness.contracts.method import Conditions, Need, Setup
 from dmharness.contracts.task import Batch
 from dmharness.errors import DataError
@@ -76,9 +76,9 @@ def splits_stack(subject: Subject) -> None:
 @SUITE.check("Fit encodings on training rows, and take validation rows from `train` alone.")
 def test_rows_stay_out(subject: Subject) -> None:
     def redrawn(domain: Domain) -> Domain:
-        features, labels = domain.test.features, domain.test.labels
-        rows = np.random.default_rng(0).integers(len(labels), size=len(labels))
-        return replace(domain, test=Rows(features.take(rows, axis=0), labels[rows]))
+        count = len(domain.test.labels)
+        rows = np.random.default_rng(0).integers(count, size=count)
+        return replace(domain, test=domain.test.take(rows))
 
     rehearsal = _rehearsal(subject)
     data = rehearsal.data

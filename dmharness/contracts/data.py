@@ -30,6 +30,11 @@ class Rows:
     times: NDArray[np.float64] | None = None
     """If these are given, validation rows are later than the rows that are trained on."""
 
+    @property
+    def is_constrained(self) -> bool:
+        """Whether entities or times keep these rows from being split one by one."""
+        return self.entities is not None or self.times is not None
+
     def take(self, rows: NDArray[Any]) -> "Rows":
         """The rows at these positions or under this mask, with their entities and times."""
         features = self.features

@@ -17,6 +17,7 @@ import pooch
 from dmharness.contracts.data import Data, DataFile, Dataset, Rows
 from dmharness.data.download import DownloadFailed, HostDown, download
 from dmharness.data.own.dataset import OwnDataset
+from dmharness.data.own.names import counted
 from dmharness.entry_points import describe_failure
 from dmharness.errors import DataError
 from dmharness.records import DatasetRecord, FileRecord
@@ -174,7 +175,7 @@ def _find_files(datasets: Iterable[type[Dataset]], finder: _Finder) -> Mapping[s
                 problems.append(finder.explain(file, dataset.name, str(cause)))
                 incomplete.add(dataset.name)
     if problems:
-        heading = f"Could not get {len(problems)} data file{'s' if len(problems) > 1 else ''}:"
+        heading = f"Could not get {counted(len(problems), 'data file')}:"
         raise MissingData("\n  ".join([heading, *problems]), incomplete)
     return found
 

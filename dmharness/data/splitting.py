@@ -63,15 +63,11 @@ def _levels(strata: NDArray[Any]) -> Integers:
     return np.asarray(pd.factorize(strata, sort=True)[0], dtype=np.int64)
 
 
-def _is_constrained(rows: Rows) -> bool:
-    return rows.entities is not None or rows.times is not None
-
-
 def _as_published(rows: Rows) -> Rows:
     """Give rows that a task has rebuilt the entities and times of the domain they come from."""
     preparing = _preparing.get()
     domains = [domain.train for domain in preparing[0].domains] if preparing else []
-    if _is_constrained(rows) or not any(map(_is_constrained, domains)):
+    if rows.is_constrained or not any(each.is_constrained for each in domains):
         return rows
     same = [each for each in domains if each.labels is rows.labels]
     same = same or [each for each in domains if len(each.labels) == len(rows.labels)]

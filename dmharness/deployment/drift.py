@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dmharness.data.encoders import Encoder, TableEncoder
+from dmharness.data.own.dates import as_day
 from dmharness.data.own.names import quoted
 
 LEAST_RISE = 0.005
@@ -82,7 +83,7 @@ class Drift:
 def _out_of_range(low: float, high: float, is_a_date: bool = False) -> str:
     if not math.isfinite(low + high):
         return "out of range"
-    ends = [np.datetime64(int(end // 1), "D") if is_a_date else f"{end:.6g}" for end in (low, high)]
+    ends = [as_day(end) if is_a_date else f"{end:.6g}" for end in (low, high)]
     return f"out of range ({ends[0]} to {ends[1]})"
 
 

@@ -76,7 +76,8 @@ def checked_problem(table: Table, data: Data, say: Callable[[str], None]) -> Pro
                     f"the group '{problem.groups[counts.argmin()]}' has {counts.min()} {name} "
                     f"rows, and needs at least {MIN_ROWS_PER_GROUP}"
                 )
-            if _how_split(data) and problem.classes and np.ptp(split.labels[split.labelled]) == 0:
+            may_lack_classes = problem.classes and data.source.train.is_constrained
+            if may_lack_classes and np.ptp(split.labels[split.labelled]) == 0:
                 raise DataError(f"all the {name} rows are of one class, so they can show nothing")
     except DataError as error:
         cause = _explained(error, table, data)

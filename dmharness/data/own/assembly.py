@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from dmharness.contracts.data import Data, Domain, Rows
 from dmharness.data.own.categories import is_boolean
+from dmharness.data.own.dates import as_day
 from dmharness.data.own.entities import find_entities
 from dmharness.data.own.entry import OwnData
 from dmharness.data.own.further import read_further
@@ -131,8 +132,7 @@ def _kind(column: Column, values: Values) -> str:
             else f"{kind}, {count:,} values"
         )
     elif column.kind == "date" and np.isfinite(column.low):
-        low, high = (np.datetime64(int(end // 1), "D") for end in (column.low, column.high))
-        kind += f", {low} to {high}"
+        kind += f", {as_day(column.low)} to {as_day(column.high)}"
     missing = int(pd.isna(values).sum())
     return f"{kind}, {missing:,} missing" if missing else kind
 

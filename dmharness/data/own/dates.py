@@ -206,6 +206,11 @@ def _days(moments: Any) -> Floats:
     return np.asarray(np.where(moments.isna(), np.nan, microseconds / 86_400e6))
 
 
+def as_day(days: float) -> str:
+    """The date of that moment, as 2024-01-31."""
+    return str(np.datetime64(int(days // 1), "D"))
+
+
 def _year(days: float) -> int:
     return int(1970 + days // DAYS_OF_A_YEAR)
 

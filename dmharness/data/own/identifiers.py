@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from dmharness.data.own.dates import SERIAL_OF_1970
 from dmharness.data.own.markers import no_category
 from dmharness.data.own.names import words
 from dmharness.data.own.table import Cells, Floats, is_text, matching
@@ -26,7 +27,7 @@ FEW_ROWS, MANY_ROWS = 10, 100
 """For each value on average. Between the two, a name such as `store_id` settles nothing."""
 FIRST_ROWS = 1000
 """They settle most questions, which spares a pass over all."""
-SERIALS_OF_RECENT_DAYS = (25_569, 51_136)
+SERIALS_OF_RECENT_DAYS = (SERIAL_OF_1970, 51_136)
 
 # These patterns match a name's words in lower case, joined by spaces.
 _SOMEONE = (
@@ -176,10 +177,10 @@ def doubtful_identifier(cells: Cells) -> LeftOut | None:
     name = _name(cells)
     patterns = (_HAS_ID, _ENDS_IN_ID, _NAMES_A_THING, _NAMES_A_NUMBERING, re.compile(_PERSON))
     named = any(pattern.fullmatch(name) for pattern in patterns)
-    if _is_a_code(cells) or _NAMES_A_QUANTITY.search(name) or _is_measured(cells):
-        return None
     serial = r"[\w#-]*(\pL[\w-]*\d|\d[\w-]*[-\pL])[\w-]*"
     if not (named or (is_text(cells.values) and matching(_head(cells), serial).mean() > 0.8)):
+        return None
+    if _is_a_code(cells) or _NAMES_A_QUANTITY.search(name) or _is_measured(cells):
         return None
     counts = rows_of_each_value(cells)
     if len(counts) <= FEW_VALUES or counts.mean() > min(MANY_ROWS, len(counts)):
