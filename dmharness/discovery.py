@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from importlib import import_module, metadata
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from pluggy import PluginManager
 
@@ -23,7 +23,6 @@ from dmharness import hookspecs
 from dmharness.errors import PluginError, suggest
 
 CORE_PACKAGE = "dmharness"
-Contents = TypeVar("Contents")
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def cause_of(error: BaseException) -> str:
     return str(error) if isinstance(error, PluginError) else describe_failure(error)
 
 
-def load_entry_points(
+def load_entry_points[Contents](
     group: str, read: Callable[[ModuleType], Contents]
 ) -> tuple[list[tuple[Origin, Contents]], list[BrokenPlugin]]:
     """Import each plugin of the group and `read` it. Return those that worked, and the others.

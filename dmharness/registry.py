@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Generic, TypeAlias, TypeVar, cast
+from typing import Any, cast
 
 from dmharness import __version__
 from dmharness.contracts.data import Dataset
@@ -38,10 +38,9 @@ NAME_PATTERN = r"\w[\w.+-]{0,63}"
 NAME_RULE = "up to 64 letters, digits and _ . + -, with none of . + - first"
 
 PluginClass = type[Candidate] | type[Model] | type[Task] | type[Dataset]
-Addable: TypeAlias = (
+type Addable = (
     str | os.PathLike[str] | PluginClass | type[TaskReport] | Divergence | Callable[..., object]
 )
-Kind = TypeVar("Kind")
 
 BASES: dict[str, type] = {
     "method": Method,
@@ -55,7 +54,7 @@ BASES: dict[str, type] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry(Origin, Generic[Kind]):
+class Entry[Kind](Origin):
     plugin: type[Kind]
 
     @property
@@ -63,7 +62,7 @@ class Entry(Origin, Generic[Kind]):
         return (self.plugin.__doc__ or "").strip().partition("\n")[0]
 
 
-class Catalogue(Mapping[str, Entry[Kind]]):
+class Catalogue[Kind](Mapping[str, Entry[Kind]]):
     """Maps names to entries. A name with two providers is not listed, and cannot be looked up."""
 
     def __init__(self, kind: str) -> None:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Annotated, ClassVar, TypeVar
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
@@ -16,7 +16,6 @@ from dmharness.contracts import options as base
 from dmharness.contracts.method import Setup
 from dmharness.training.randomness import seeded_globals
 
-Builder = TypeVar("Builder", bound=Callable[[tuple[int, ...]], nn.Module])
 ENCODER_ATTRIBUTE = "dmharness_encoder"
 
 # The limit is far above real use, so that a slip is refused before it asks for terabytes.
@@ -138,7 +137,7 @@ class Encoder(Model):
         return torch.stack(outputs)
 
 
-def encoder(build: Builder) -> Builder:
+def encoder[Builder: Callable[[tuple[int, ...]], nn.Module]](build: Builder) -> Builder:
     """Register a function or an `nn.Module` class, which takes the shape of one input."""
     body = {
         "name": build.__name__,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar
 
 from pydantic import BaseModel, ConfigDict
 
@@ -106,19 +106,16 @@ def declared_ranges(options: type[Options]) -> dict[str, Search]:
     }
 
 
-OptionsT_co = TypeVar("OptionsT_co", bound=Options, covariant=True)
-
-
 @dataclass(frozen=True)
-class Tunable(Generic[OptionsT_co]):
+class Tunable[OptionsT: Options]:
     """Stated or default values, and the ranges of those that tuning may replace."""
 
-    values: OptionsT_co
+    values: OptionsT
     ranges: Mapping[str, Search] = field(default_factory=dict)
     stated_ranges: frozenset[str] = frozenset()
     """The options whose range comes from the spec, and not from their declaration."""
 
-    def with_tuned(self, tuned: Mapping[str, float], section: str) -> OptionsT_co:
+    def with_tuned(self, tuned: Mapping[str, float], section: str) -> OptionsT:
         """Return one replica's options, given hyperparameters with keys such as `section.blur`."""
         own = {
             key.rpartition(".")[2]: v

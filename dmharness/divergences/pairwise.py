@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, ParamSpec, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -20,8 +20,7 @@ from dmharness.divergences.clouds import Clouds
 if TYPE_CHECKING:
     from dmharness.divergences.pairwise_numba import NumbaPairs
 
-Pairs: TypeAlias = "TorchPairs | NumbaPairs"
-P = ParamSpec("P")
+type Pairs = TorchPairs | NumbaPairs
 
 BLOCK_BYTES = 2**28
 
@@ -30,7 +29,7 @@ class KernelError(Exception):
     """The numba kernels could not be imported or compiled."""
 
 
-def with_torch_fallback(divergence: Callable[P, Tensor]) -> Callable[P, Tensor]:
+def with_torch_fallback[**P](divergence: Callable[P, Tensor]) -> Callable[P, Tensor]:
     """Run a divergence again in torch operations if the numba kernels fail, and keep to those."""
 
     @wraps(divergence)

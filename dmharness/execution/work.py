@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -29,7 +28,6 @@ from dmharness.spec.cells import Cell, Table
 from dmharness.training.randomness import seeded_globals
 
 MOST_CACHED = 128
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -219,7 +217,7 @@ def working_on(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def _held(
+def _held[Value](
     read: Callable[[], Value], write: Callable[[Value], None], value: Value
 ) -> Iterator[None]:
     # Only where it differs: writing the matmul precision also overwrites that of each backend.

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -22,7 +21,6 @@ FEWEST_TRIALS = 8
 """With fewer trials, percentile intervals are far too narrow."""
 
 Floats = NDArray[np.float64]
-Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -160,7 +158,7 @@ def search_variance(scores: Floats, chances: Floats, noise: float) -> tuple[floa
     return max(spread - noise * (1 - float(chances @ chances)), 0), max(len(scores) - 1, 4)
 
 
-def holm(p_values: Mapping[Key, float]) -> set[Key]:
+def holm[Key](p_values: Mapping[Key, float]) -> set[Key]:
     """Return the tests that are significant after Holm's step-down correction."""
     significant: set[Key] = set()
     for key in sorted(p_values, key=p_values.__getitem__):

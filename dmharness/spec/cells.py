@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +31,6 @@ MAX_LENGTH = 120
 MOST_FOLDS = 10
 MOST_VALUES_FOR_A_RIVAL = 50_000_000
 """On more encoded values than this, an estimator is no longer cheap enough to run unasked."""
-Plugin = TypeVar("Plugin", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -110,7 +109,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Part(Generic[Plugin]):
+class Part[Plugin]:
     """A method, an estimator or a post-processor in a row, with its options."""
 
     plugin: type[Plugin]
@@ -149,7 +148,7 @@ class Cell:
             return "baseline"
         return "method" if any(part.plugin.matches for part in self.parts) else "rival"
 
-    def parts_of(self, kind: Callable[..., Plugin]) -> list[Part[Plugin]]:
+    def parts_of[Plugin](self, kind: Callable[..., Plugin]) -> list[Part[Plugin]]:
         """Return the parts of one kind. `erm` adds nothing to training, so it is never one."""
         parts: Any = (part for part in self.parts if part.plugin is not NoMatching)
         return [part for part in parts if kind in part.plugin.__mro__]

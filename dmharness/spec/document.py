@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -43,7 +43,6 @@ _CLOSING = (tokens.BlockEndToken, tokens.FlowMappingEndToken, tokens.FlowSequenc
 
 
 KeyPath = tuple[str | int, ...]
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class Locator:
         return SpecError(printable(f"{self.locate(path)}: {cause}"))
 
 
-def walk(
+def walk[Item](
     root: Item,
     children: Callable[[KeyPath, Item], Iterable[tuple[str | int, Item]]],
     source: Locator,

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, Generic, TypeVar, get_origin
+from typing import Any, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -14,7 +14,6 @@ from dmharness.spec.document import KeyPath, Locator, show
 from dmharness.spec.models import Range
 from dmharness.text import printable
 
-Checked = TypeVar("Checked", bound=BaseModel)
 Refusal = Callable[[KeyPath, str], SpecError]
 """Makes the error for a cause at a path within the values."""
 
@@ -29,7 +28,7 @@ _EXPECTED = {
 }
 
 
-def validate(
+def validate[Checked: BaseModel](
     model: type[Checked], values: object, refuse: Refusal, other_keys: Iterable[str] = ()
 ) -> Checked:
     """`other_keys` are valid beside the model's own, and so are offered for a misspelt key."""
@@ -111,9 +110,6 @@ def _conversions(path: KeyPath, given: object, kept: object) -> Iterator[tuple[K
         yield path, f"must be a number, not {show(given)}."
 
 
-OptionsT = TypeVar("OptionsT", bound=Options)
-
-
 @dataclass(frozen=True)
 class Stated:
     """A value, and where the spec has it."""
@@ -133,7 +129,7 @@ def stated_in(values: Mapping[str, Any] | None, path: KeyPath) -> dict[str, Stat
 
 
 @dataclass(frozen=True)
-class Section(Generic[OptionsT]):
+class Section[OptionsT: Options]:
     """One group of options: a method's, a task's, `model` or `train`."""
 
     options: type[OptionsT]

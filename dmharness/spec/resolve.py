@@ -17,7 +17,7 @@ from dmharness.contracts.options import Candidate, Circumstances, Tunable, decla
 from dmharness.contracts.task import Task
 from dmharness.data.own.entry import OwnData
 from dmharness.errors import PluginError, UserError, suggest
-from dmharness.registry import NAME_PATTERN, NAME_RULE, Catalogue, Kind, Registry
+from dmharness.registry import NAME_PATTERN, NAME_RULE, Catalogue, Registry
 from dmharness.spec.cells import DEFAULT_FAMILY, Cell, Part, Table, table_identity, table_names
 from dmharness.spec.document import (
     KeyPath,
@@ -179,7 +179,7 @@ class _Planner:
             cause = "every option that could be tuned has a fixed value"
             raise no_effect(self.source.locate(("trials",)), "trials", cause)
 
-    def _look_up(self, catalogue: Catalogue[Kind], name: Stated) -> type[Kind]:
+    def _look_up[Kind](self, catalogue: Catalogue[Kind], name: Stated) -> type[Kind]:
         try:
             return catalogue[name.value].plugin
         except PluginError as error:

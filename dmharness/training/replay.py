@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Generic, TypeVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor
-
-Result = TypeVar("Result", bound=Tensor | None)
 
 EAGER_CALLS = 2
 """Libraries pick algorithms and allocate workspaces on first use, which cannot be recorded."""
@@ -19,7 +17,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class Replayed(Generic[Result]):
+class Replayed[Result: Tensor | None]:
     """Calls `work` a few times, records it once, and from then on replays the recording.
 
     Every call does the work once. It must keep its shapes and read nothing back to the host.

@@ -293,7 +293,7 @@ def rows_are_alike(cells: RawColumn, others: Iterable[Any]) -> bool:
         < distances(values, first, values, strangers).sum()
         for values in others
     ]
-    return sum(close) >= max(2, len(close) / 3)
+    return bool(sum(close) >= max(2, len(close) / 3))
 
 
 def distances(values: Any, rows: NDArray[Any], others: Any, other_rows: NDArray[Any]) -> Floats:

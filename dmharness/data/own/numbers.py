@@ -102,7 +102,7 @@ def decimal_shown(text: pa.Array) -> str | None:
     # Most must be numbers, as a text column may hold a 1.5 or a 1,2 of another meaning.
     if 2 * (point | comma).sum() <= has_digit.sum():
         return None
-    return _majority((point & ~comma).sum(), (comma & ~point).sum())
+    return _majority(int((point & ~comma).sum()), int((comma & ~point).sum()))
 
 
 def _majority(points: int, commas: int) -> str | None:

@@ -85,8 +85,8 @@ def _ranks(codes: NDArray[np.float32], labels: NDArray[np.int64]) -> NDArray[np.
     count, shares = int(np.nanmax(codes, initial=-1)) + 3, np.bincount(labels) / len(labels)
     ranks = np.empty((codes.shape[1], count), np.float32)
     for column, own in zip(_slots(codes, count).T, ranks, strict=True):
-        table = np.bincount(column * len(shares) + labels, minlength=count * len(shares))
-        table = table.reshape(count, -1)
+        cells = np.bincount(column * len(shares) + labels, minlength=count * len(shares))
+        table = cells.reshape(count, -1)
         sizes = table.sum(1, keepdims=True)
         offsets = (table - sizes * shares) / (sizes + PRIOR_ROWS)
         axis = np.linalg.eigh(offsets.T @ (sizes * offsets))[1][:, -1]

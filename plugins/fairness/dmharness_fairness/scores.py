@@ -88,7 +88,8 @@ def constant_score(rows: Predictions) -> tuple[float, float]:
     # Nothing beats a perfect recall, so there it is the other constant that must be beaten.
     pick = min if decision.rewards_a_constant else max
     best = sign * pick(sign * value(np.full_like(rows.labels, each)) for each in candidates)
-    error = math.sqrt(counts.max() / max(len(rows.labels) - counts.max(), 1) / len(rows.labels))
+    commonest = int(counts.max())
+    error = math.sqrt(commonest / max(len(rows.labels) - commonest, 1) / len(rows.labels))
     return best, best + (value(rows.labels) - best) * min(2 * error, LEAST_SHARE_OF_ERRORS)
 
 

@@ -5,7 +5,6 @@ Strata are numbered by true class, then by group. Parity ignores the class.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +12,6 @@ from numpy.typing import NDArray
 from .options import Criterion
 
 Integers = NDArray[np.int64]
-Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Strata:
     def group_count(self, strata: int) -> int:
         return strata // self.classes if self.compared_classes else strata
 
-    def by_condition(self, parts: Sequence[Part]) -> list[list[Part]]:
+    def by_condition[Part](self, parts: Sequence[Part]) -> list[list[Part]]:
         """Regroup a part for each stratum into the groups' parts for each condition."""
         groups = self.group_count(len(parts))
         starts = [label * groups for label in self.compared_classes] or [0]
