@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
@@ -72,6 +72,10 @@ class Data:
     """Further domains, from which a task may take its sources and its target."""
     reading: Mapping[str, Any] = field(default_factory=dict)
     """For a user's own data, the schema as JSON. A saved model reads new files by it."""
+    media: Mapping[str, Literal["image", "text"]] = field(default_factory=dict)
+    """The columns that hold free text, or absolute paths of photographs. A backbone reads them."""
+    is_scores: bool = False
+    """Whether the features are another model's logits [n, classes], in the order of `classes`."""
 
     @property
     def domains(self) -> tuple[Domain, ...]:
