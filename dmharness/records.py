@@ -26,6 +26,8 @@ METRIC_COLUMNS = (
 )
 RESULT_COLUMNS = (*CELL_COLUMNS, *RUN_COLUMNS, *METRIC_COLUMNS)
 """Always present, in this order. The other metrics of the tasks follow them."""
+BACKBONE_COLUMN = "backbone"
+"""It follows those, and is empty for a table without one. Earlier results lack it."""
 STANDINGS_COLUMNS = ("table", "method", "role", "place", "score", "low", "high")
 BLOCKS = 20
 """The jackknife leaves out one of this many fixed blocks of rows at a time."""
@@ -86,6 +88,14 @@ class ReportRecord(Record):
     added: bool
 
 
+class BackboneRecord(Record):
+    """The pretrained model whose features a table is trained on."""
+
+    name: str
+    revision: str
+    """Its commit on the Hugging Face Hub, or for a folder the digest of its files."""
+
+
 class TableRecord(Record):
     """One task on one dataset at one site."""
 
@@ -95,6 +105,7 @@ class TableRecord(Record):
     site: str
     options: dict[str, Any]
     model: dict[str, Any]
+    backbone: BackboneRecord | None = None
     train: dict[str, Any]
     selection_rule: str
     columns: list[Column]

@@ -33,6 +33,10 @@ def predict(
             metavar="'KEY: VALUE'", help="What DATA leaves open, as in 'encoding: cp1252'."
         ),
     ] = None,
+    backbone: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The folder of the model's backbone, if it has moved."),
+    ] = None,
 ) -> None:
     """Write a saved model's predictions to standard output, as CSV."""
     from dmharness.deployment.model import csv_chunks, load
@@ -40,7 +44,7 @@ def predict(
     output = sys.stdout.buffer
     # Whatever an added file prints must stay out of the CSV.
     with redirect_stdout(sys.stderr):
-        model = load(model_dir, add or (), _keys(key or []))
+        model = load(model_dir, add or (), _keys(key or []), backbone)
         with _as_file(data) as path:
             try:
                 _write(csv_chunks(model, path, print), output)

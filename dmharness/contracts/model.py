@@ -53,6 +53,9 @@ class Model(nn.Module, ABC):
         """The name of a model. Without it, `cnn` for images and `mlp` for anything else."""
         encoder: str | None = None
         """The name of your own torch module, in place of a `family`."""
+        backbone: Annotated[str, Field(min_length=1)] | None = None
+        """A pretrained model that turns photographs or text into the network's inputs: its name
+        on the Hugging Face Hub, as in `facebook/dinov2-small`, or a folder."""
         latent: Width = 32
         layer_norm: bool = False
         """Normalise each row's last hidden layer."""

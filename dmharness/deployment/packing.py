@@ -18,7 +18,11 @@ from dmharness.engine.estimators import Estimated
 from dmharness.engine.fitting import Fit
 from dmharness.engine.loop import Replica
 from dmharness.engine.post_processing import Processed
-from dmharness.preprocessing.preprocessors import Preprocessor, TablePreprocessor
+from dmharness.preprocessing.preprocessors import (
+    Preprocessor,
+    TablePreprocessor,
+    VectorPreprocessor,
+)
 from dmharness.spec.cells import Cell, Hyperparameters
 
 OF_A_MEMBER = ("encoding", "network", "estimator", "stratum_estimator")
@@ -61,6 +65,12 @@ def pack(
         "label_scale": [float(value) for value in problem.label_scale],
         "columns": preprocessor.columns if isinstance(preprocessor, TablePreprocessor) else None,
     }
+    backbone = None
+    if isinstance(preprocessor, VectorPreprocessor) and (used := cell.table.backbone):
+        # The key `columns` stays None, because estimators read such a table encoded.
+        member |= {"other_columns": preprocessor.columns, "vectors": preprocessor.vectors}
+        media = {column: data.media[column] for column in preprocessor.vectors}
+        backbone = used.record.model_dump() | {"is_local": used.is_local, "media": media}
     description: dict[str, Any] = {
         # A task that makes classes of its own has no names for them.
         "classes": data.classes if named else [*map(str, range(problem.classes))],
@@ -70,6 +80,7 @@ def pack(
         "grouping": problem.grouping if reads_groups else None,
         "reading": dict(data.reading),
         "input_shape": shape,
+        "backbone": backbone,
     }
     sections = {"encoding0": preprocessor.arrays} | ({"network0": fit.state} if is_network else {})
     estimators = {"estimator": None if is_network else fit.state}

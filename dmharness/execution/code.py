@@ -69,7 +69,7 @@ class Payload:
 
     def _differences(self) -> Iterator[str]:
         for name, wanted in self.versions.items():
-            if (found := _version(name)) != wanted:
+            if (found := version(name)) != wanted:
                 yield f"{name} is {found} and not {wanted}"
         packages = filter(None, set(map(_package_of, self.sources)))
         files = {name: path for each in packages for name, path in _files_of(*each).items()}
@@ -87,7 +87,7 @@ class Code:
         self._added = {file.path: file for file in added}
         self._digests: dict[type, str] = {}
         self._reports = {point.module for point in metadata.entry_points(group="dmharness.reports")}
-        versions = {name: _version(name) for name in ("python", *CORE_LIBRARIES)}
+        versions = {name: version(name) for name in ("python", *CORE_LIBRARIES)}
         self._versions = {name: found for name, found in versions.items() if found != "missing"}
         self._sources = {
             name: _source_in_use(name, path)
@@ -108,7 +108,7 @@ class Code:
 
     def versions(self) -> dict[str, str]:
         """Return, for the manifest, the versions of Python and of the libraries seen so far."""
-        return self._versions | {"python": sys.version.split()[0], "optuna": _version("optuna")}
+        return self._versions | {"python": sys.version.split()[0], "optuna": version("optuna")}
 
     def payload(self, cells: Sequence[Cell]) -> Payload:
         for cell in cells:
@@ -138,7 +138,7 @@ class Code:
             seen.add(visit)
             top, location = wanted.partition(".")[0], package[1]
             if top != CORE_PACKAGE and {"site-packages", "dist-packages"} & set(location.parts):
-                versions |= {name: _version(name) for name in _distributions().get(top, ())}
+                versions |= {name: version(name) for name in _distributions().get(top, ())}
                 if package != home:
                     continue
             for name, path in _files_of(*package).items():
@@ -162,7 +162,7 @@ def _digest(*parts: dict[str, Any]) -> str:
 _distributions = cache(metadata.packages_distributions)
 
 
-def _version(name: str) -> str:
+def version(name: str) -> str:
     if name == "python":
         return f"{sys.version_info.major}.{sys.version_info.minor}"
     try:

@@ -86,6 +86,7 @@ def _provenance(standings: Standings, row: Row) -> dict[str, Any]:
         "task_options": record.options | _tuned(cell, "task"),
         "dataset": record.dataset,
         "data_fingerprint": dataset.fingerprint if dataset else None,
+        "backbone": record.backbone and record.backbone.model_dump(),
         "method": row.method,
         "method_options": method_options,
         "hyperparameters": cell.hyperparameters,
@@ -110,7 +111,7 @@ def _holds(path: Path, provenance: dict[str, Any]) -> bool:
         found = stored.read(path)[1]
     except UserError:
         return False
-    keys = ["table", "method", "hyperparameters", "data_fingerprint"]
+    keys = ["table", "method", "hyperparameters", "data_fingerprint", "backbone"]
     # Results of format 1 say nothing more about their model.
     keys += ["seeds", "metrics", "requirement_met"] if provenance["metrics"] else []
     return all(found.get(key) == provenance[key] for key in keys)

@@ -163,7 +163,7 @@ class Pool(ABC):
         """Stop whatever still runs."""
 
     def _job(self, stack: Stack, pickled: Callable[[str], bytes]) -> Job:
-        dataset = stack.cell.table.dataset.name
+        dataset = stack.cell.table.data_key
         try:
             pickled(dataset)
             return Job(cloudpickle.dumps(stack), dataset, self.options.time_limit)
@@ -190,7 +190,7 @@ class InProcess(Pool):
     def outcomes(self, future: Future[Any]) -> list[Outcome]:
         from dmharness.execution.work import perform
 
-        return perform(self._stack, self._data[self._stack.cell.table.dataset.name], self._device)
+        return perform(self._stack, self._data[self._stack.cell.table.data_key], self._device)
 
 
 class LocalPool(Pool):

@@ -17,13 +17,15 @@ from typing import Any
 import numpy as np
 
 from dmharness import records
+from dmharness.backbones.checkpoints import LIBRARIES
 from dmharness.contracts.task import Problem, Split
 from dmharness.data.files import LoadedDataset, load_datasets
 from dmharness.data.names import listed
+from dmharness.deployment.backbone import with_backbone_folder
 from dmharness.engine.loop import Replica
 from dmharness.errors import UserError
 from dmharness.execution import output
-from dmharness.execution.code import Code
+from dmharness.execution.code import Code, version
 from dmharness.execution.pool import Hardware
 from dmharness.execution.search import (
     TRIALS_PER_STACK,
@@ -44,7 +46,10 @@ from dmharness.spec.cells import Cell, Hyperparameters, Table
 from dmharness.spec.models import Spec
 
 OTHER_CODE = "kept from an earlier run, whose code, libraries or device may have been others"
-SHEETS = {records.RESULTS_FILE: records.RESULT_COLUMNS, records.TRIALS_FILE: records.TRIAL_COLUMNS}
+SHEETS = {
+    records.RESULTS_FILE: (*records.RESULT_COLUMNS, records.BACKBONE_COLUMN),
+    records.TRIALS_FILE: (*records.TRIAL_COLUMNS, records.BACKBONE_COLUMN),
+}
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,7 @@ def table_record(
         site=table.site,
         options=table.options.values.model_dump(mode="json"),
         model=table.recorded_model,
+        backbone=table.backbone.record if table.backbone else None,
         train=table.train.values.model_dump(mode="json"),
         selection_rule=task.selection_rule(),
         columns=list(task.columns_for(problem)),
@@ -97,6 +103,7 @@ def _record(cell: Cell, **fields: Any) -> CellRecord:
 def _line(cell: Cell, label: str, role: Role, seed: int) -> Line:
     table = cell.table
     where = {"task": table.task.name, "dataset": table.dataset.name, "site": table.site}
+    where[records.BACKBONE_COLUMN] = table.model.values.backbone or ""
     return {"table": table.name, **where, "method": label, "role": role, "seed": seed}
 
 
@@ -177,6 +184,8 @@ class _Earlier:
         if (
             then is None
             or _settings(then, now) != _settings(now, now)
+            # A backbone that is not on this machine counts as unchanged.
+            or now.backbone not in (None, then.backbone)
             or (self.manifest.trials, self.manifest.seed) != (spec.trials, spec.seed)
         ):
             return None
@@ -303,8 +312,8 @@ class ResultsWriter:
         origins = {"format": records.FORMAT_VERSION, "cells": self.keys, "readings": readings}
         manifest = self._manifest(registry, reports).model_dump_json(indent=1)
         files = {
-            records.RESULTS_FILE: sheets.to_csv(runs, records.RESULT_COLUMNS),
-            records.TRIALS_FILE: sheets.to_csv(trials, records.TRIAL_COLUMNS),
+            records.RESULTS_FILE: sheets.to_csv(runs, SHEETS[records.RESULTS_FILE]),
+            records.TRIALS_FILE: sheets.to_csv(trials, SHEETS[records.TRIALS_FILE]),
             output.ORIGINS_FILE: f"{json.dumps(origins, indent=1, sort_keys=True)}\n".encode(),
             records.MANIFEST_FILE: f"{manifest}\n".encode(),
         }
@@ -323,7 +332,11 @@ class ResultsWriter:
         first = Replica(first_seed(self.spec.seed, cell.table), record.hyperparameters)
         count = int(record.saved.get("members", min(self.spec.seeds, cell.table.folds)))
         (key,) = run_keys(Stack(cell, (first,), members=(first,) * count))
-        return store.model(self.keys[name], key)
+        packed, table = store.model(self.keys[name], key), cell.table
+        if not (packed and table.model.values.backbone):
+            return packed
+        home = self.folder / output.MODELS_FOLDER / table.name
+        return with_backbone_folder(packed, table.spec_folder, home)
 
     def _note(self, loaded: Mapping[str, LoadedDataset]) -> None:
         for name, dataset in loaded.items():
@@ -332,7 +345,9 @@ class ResultsWriter:
     def _key(self, cell: Cell) -> str:
         """Return the cache key. It leaves out names, which cannot change a number."""
         name = cell.table.dataset.name
-        data = self._datasets[name].fingerprint, self._readings[name] or None
+        backbone = self.tables[cell.table.name].backbone
+        reading, revision = self._readings[name] or None, backbone and backbone.revision
+        data = self._datasets[name].fingerprint, reading, revision
         return digest(
             self.code.digests(cell), data, self.hardware.name, cell.identity, self.spec.seed
         )
@@ -368,6 +383,8 @@ class ResultsWriter:
         for cell in self.cells:
             cells[cell.table.name] += self._rows[cell.name].records
         packages, plugins = self.code.versions(), _plugins(self.cells, registry)
+        if any(table.backbone for table in self.tables.values()):
+            packages |= {library: version(library) for library in LIBRARIES}
         device = self.hardware.name
         precision = _joined(*(table.train["precision"] for table in self.tables.values()))
         if self._earlier and self._of_other_code:

@@ -1,5 +1,6 @@
 """A whole run: it checks the spec and the data, trains, and writes the output folder."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -13,9 +14,10 @@ import pandas as pd
 import torch
 from rich.console import Console
 
+from dmharness.backbones.checkpoints import NotDownloaded
 from dmharness.contracts.data import Data
 from dmharness.data.files import MissingData, load_datasets
-from dmharness.execution import estimate, export, output, preflight
+from dmharness.execution import embedding, estimate, export, output, preflight
 from dmharness.execution.code import Code
 from dmharness.execution.pool import Hardware, PoolOptions
 from dmharness.execution.results import ResultsWriter, table_record
@@ -70,8 +72,11 @@ class Run:
                 # Workers import their libraries while the data is read and checked.
                 pool.warm_up(len(trained))
             loaded = preflight.data_for(self.chosen, data_dir, self.say)
-            data |= {name: dataset.data for name, dataset in loaded.items()}
-            cells, tables, searches = self._prepare(self.cells, data, pool.hardware)
+            cells = embedding.with_backbones(self.cells, self.chosen, download=True)
+            names = {cell.table.name for cell in self.chosen}
+            used = [cell.table for cell in cells if cell.table.name in names]
+            data |= embedding.data_of_tables(used, loaded, pool.hardware, self.console)
+            cells, tables, searches = self._prepare(cells, data, pool.hardware)
             results = ResultsWriter(folder, self.spec, cells, tables, code, pool.hardware, self.say)
             with output.claim(folder) as runs:
                 results.begin([search.cell for search in searches], loaded, data_dir)
@@ -99,16 +104,30 @@ class Run:
                 work = f"{self.spec.trials} trials of {', '.join(cell.search_space)}; {work}"
             yield f"{cell.name}: {f'skipped, {cell.skip_reason}' if cell.skip_reason else work}"
 
-        seconds = 0.0
+        seconds = embedding_seconds = 0.0
         for dataset in dict.fromkeys(cell.table.dataset for cell in self.chosen):
             try:
                 (loaded,) = load_datasets([dataset], data_dir, self.say, download=False).values()
             except MissingData:
                 yield f"The estimate leaves out {dataset.name}, whose files are not downloaded."
                 continue
-            cells = [cell for cell in self.chosen if cell.table.dataset is dataset]
-            *_, searches = self._prepare(cells, {dataset.name: loaded.data}, hardware)
-            seconds += estimate.worker_seconds(searches, loaded.data, torch.device(devices[0]))
+            by_backbone = defaultdict(list)
+            for cell in self.chosen:
+                if cell.table.dataset is dataset:
+                    by_backbone[cell.table.model.values.backbone].append(cell)
+            for name, cells in by_backbone.items():
+                try:
+                    cells = embedding.with_backbones(cells, cells, download=False)
+                except NotDownloaded:
+                    yield f"The estimate leaves out {dataset.name} on {name}, which is not downloaded."
+                    continue
+                data, needed = embedding.stand_in(cells[0].table, loaded.data, hardware)
+                *_, searches = self._prepare(cells, {cells[0].table.data_key: data}, hardware)
+                seconds += estimate.worker_seconds(searches, data, torch.device(devices[0]))
+                embedding_seconds += needed
+        if embedding_seconds:
+            duration = timedelta(seconds=round(embedding_seconds))
+            yield f"About {duration} to compute the features that are not cached, before training."
         duration = timedelta(seconds=round(seconds / len(devices)))
         where = f"{hardware.name}{' of this machine' if options.cluster else ''}"
         yield f"About {duration} from scratch, {len(devices)} at a time on {where}."
@@ -126,14 +145,14 @@ class Run:
             if any(cell.name in names for cell in own):
                 # The trials share the folds of the first final runs.
                 folds = max(self.spec.seeds, min(self.spec.trials, table.folds))
-                seeds, given = range(seed, seed + folds), data[table.dataset.name]
+                seeds, given = range(seed, seed + folds), data[table.data_key]
                 problem = preflight.checked_problem(table, given, self.say, seeds)
                 table, classes = table.with_data(problem), given.classes
             cells += (own := [replace(cell, table=table) for cell in own])
             tables[table.name] = table_record(table, problem, hardware, classes)
             if problem is None:
                 continue
-            oracle_data = list(table.default_task().oracle_data(data[table.dataset.name]))
+            oracle_data = list(table.default_task().oracle_data(data[table.data_key]))
             searches += [
                 CellSearch(
                     cell,

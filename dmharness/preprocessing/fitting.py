@@ -15,10 +15,13 @@ from dmharness.preprocessing.preprocessors import (
     Positions,
     Preprocessor,
     TablePreprocessor,
+    VectorPreprocessor,
     blocks,
     categories,
     numbers,
+    vector_columns,
 )
+from dmharness.preprocessing.vectors import Vectors
 
 MOST_FITTED_ROWS = 100_000
 FEWEST_RAMPS, MOST_RAMPS = 2, 6
@@ -36,6 +39,8 @@ MOST_CANDIDATES = 1024
 MIN_ROWS_BESIDE_JUMP = 5
 MIN_BITS_PER_JUMP = 3.0
 """A threshold must give this much information about the labels of all rows together."""
+VECTOR_LENGTH = 4.0
+"""The root mean square length of a column's centred vectors, whatever their width."""
 
 Floats = NDArray[np.float64]
 
@@ -67,9 +72,30 @@ def fit_preprocessor(
         raise DataError("there are no training rows")
     if len(sample) > MOST_FITTED_ROWS:
         sample = np.sort(np.random.default_rng(0).choice(sample, MOST_FITTED_ROWS, replace=False))
-    if isinstance(features, pd.DataFrame):
+    if not isinstance(features, pd.DataFrame):
+        return _fit_array(features, sample)
+    if not (vectors := vector_columns(features)):
         return _fit_table(features, labels, sample)
-    return _fit_array(features, sample)
+    others = features.loc[:, [str(name) not in vectors for name in features]]
+    table = _fit_table(others, labels, sample) if (others.nunique(dropna=False) > 1).any() else None
+    centre, scale = np.hstack([_centre_and_scale(each, sample) for each in vectors.values()])
+    arrays = {**(table.arrays if table else {}), "vector_centre": centre, "vector_scale": scale}
+    widths = {name: each.matrix.shape[1] for name, each in vectors.items()}
+    return VectorPreprocessor(arrays, table.columns if table else {}, widths)
+
+
+def _centre_and_scale(vectors: Vectors, sample: Positions) -> NDArray[np.float32]:
+    """Return both as [2, width]. All share one scale, which keeps distances in proportion."""
+    known, width = sample[~vectors.isna()[sample]], vectors.matrix.shape[1]
+    mean, squares = np.zeros(width), 0.0
+    for block in blocks(len(known), width):
+        values = vectors.values_at(known[block], width).astype(np.float64)
+        mean += values.sum(0) / len(known)
+        squares += np.square(values).sum() / len(known)
+    variance = squares - mean @ mean
+    # Vectors that are all the same, but for rounding, have taught the model nothing.
+    scale = VECTOR_LENGTH / math.sqrt(variance) if variance > 1e-10 * squares else 0.0
+    return np.array([mean, np.full(width, scale)], np.float32)
 
 
 def _fit_array(features: NDArray[Any], sample: Positions) -> ArrayPreprocessor:

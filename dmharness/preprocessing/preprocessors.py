@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import ModuleType
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dmharness.errors import DataError
+from dmharness.preprocessing.vectors import Vectors
 
 Features = pd.DataFrame | NDArray[Any]
 Positions = NDArray[np.int64]
@@ -157,6 +158,47 @@ class TablePreprocessor(Preprocessor):
         inputs = library.concatenate([library.asarray(clipped, dtype=library.float32), indicators])
         inputs -= fitted["centre"]
         return inputs.T
+
+
+@dataclass(frozen=True, eq=False)
+class VectorPreprocessor(Preprocessor):
+    """Encodes a table that has columns of `Vectors`. Its other columns come first, as `table` says.
+
+    Each vector stays one dense block, from which `vector_centre` is subtracted, and which is then
+    multiplied by its column's `vector_scale`. A missing vector takes the centre.
+    """
+
+    columns: Mapping[str, tuple[str, ...] | None]
+    """The other columns, as in `TablePreprocessor`."""
+    vectors: Mapping[str, int]
+    """The width of each column that holds vectors."""
+
+    @cached_property
+    def table(self) -> TablePreprocessor | None:
+        return TablePreprocessor(self.arrays, self.columns) if self.columns else None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.arrays["vector_centre"]) + (self.table.shape[0] if self.table else 0),)
+
+    def reader(self, features: Features) -> Reader:
+        table = features if isinstance(features, pd.DataFrame) else pd.DataFrame()
+        given = vector_columns(table)
+        if absent := [name for name in self.vectors if name not in given]:
+            raise DataError(f"there is no column '{absent[0]}' of a backbone's features")
+        readers: list[Reader] = [self.table.reader(table)] if self.table else []
+        readers += [partial(given[n].values_at, width=width) for n, width in self.vectors.items()]
+        return lambda rows: np.hstack([read(rows) for read in readers])
+
+    def expand(self, values: Any, library: ModuleType = np) -> Any:
+        vectors = library.asarray(values[:, len(self.columns) :], dtype=library.float32)
+        centred = library.nan_to_num(vectors - self.arrays["vector_centre"])
+        parts = [self.table.expand(values[:, : len(self.columns)], library)] if self.table else []
+        return library.concatenate([*parts, centred * self.arrays["vector_scale"]], 1)
+
+
+def vector_columns(frame: pd.DataFrame) -> dict[str, Vectors]:
+    return {str(name): c.array for name, c in frame.items() if isinstance(c.array, Vectors)}
 
 
 def numbers(column: "pd.Series[Any]") -> NDArray[Any]:

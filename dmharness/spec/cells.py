@@ -6,11 +6,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from dmharness.backbones.checkpoints import Checkpoint
 from dmharness.contracts.data import Dataset
 from dmharness.contracts.estimator import Estimator, PostProcessor
 from dmharness.contracts.method import Method, NoMatching, has_penalty
@@ -50,6 +52,15 @@ class Table:
     circumstances: Circumstances = field(default_factory=Circumstances)
     stated_keys: tuple[StatedKey, ...] = field(default=(), compare=False, repr=False)
     """The keys of the spec that set something for this table."""
+    spec_folder: Path = field(default=Path(), compare=False)
+    """Where a relative path to a backbone starts."""
+    backbone: Checkpoint | None = None
+    """What `model.backbone` names, once the run has found it."""
+
+    @property
+    def data_key(self) -> str:
+        """Equal for the tables that train on the same features."""
+        return self.dataset.name + (f"@{self.backbone.revision}" if self.backbone else "")
 
     @property
     def site(self) -> str:

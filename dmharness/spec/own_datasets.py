@@ -19,19 +19,23 @@ LONGEST_NAME = 40
 class OwnDatasets:
     def __init__(self, folder: Path, installed: Collection[str]) -> None:
         """Paths are taken from `folder`. No dataset gets a name among the `installed`."""
-        self._folder = folder
+        self.folder = folder
         self._installed = {name.casefold() for name in installed}
         self._names: set[str] = set()
         self._repeats: Counter[str] = Counter()
         self._made: dict[str, tuple[type[Dataset], set[str]]] = {}
 
-    def dataset(self, written: OwnData, options: Options) -> type[Dataset]:
-        """Any free text among the task's options may name a column, which is then kept."""
-        entry = written.within(self._folder)
-        identity = repr([_identity(value) for _, value in entry])
+    def dataset(self, written: OwnData, options: Options, backbone: bool) -> type[Dataset]:
+        """Any free text among the task's options may name a column, which is then kept.
+
+        For a `backbone`, photographs stay files, and columns of paths and of free text are kept.
+        """
+        entry = written.within(self.folder)
+        identity = repr([backbone, *(_identity(value) for _, value in entry)])
         if identity not in self._made:
             needed: set[str] = set()
-            self._made[identity] = own_dataset(self._new_name(entry), entry, needed), needed
+            made = own_dataset(self._new_name(entry), entry, needed, backbone=backbone)
+            self._made[identity] = made, needed
         dataset, needed = self._made[identity]
         for key, info in type(options).model_fields.items():
             if get_origin(info.annotation) is not Literal:

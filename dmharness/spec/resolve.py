@@ -46,6 +46,10 @@ TUNABLE_IN_TRAIN = ("learning_rate", "weight_decay", "batch_size", "steps")
 SELECTORS = ("family", "encoder")
 """The keys of `model` that choose the network. A task that states one overrides both."""
 
+Defaults = Mapping[str, Mapping[str, object]]
+HEAD_DEFAULTS: Defaults = {}
+"""For a head on a backbone's features. They override the task's defaults, and not the dataset's."""
+
 SpecLike = str | PathLike[str] | Mapping[str, Any] | Spec
 
 
@@ -98,6 +102,12 @@ def _read(spec: SpecLike, say: Callable[[str], None]) -> tuple[Spec, Locator]:
         data = plain_copy(given, source)
     check_plain_data(data, source)
     return validate(Spec, data, source.error), source
+
+
+def _has_backbone(stated: Mapping[str, Stated], *defaults: Defaults) -> bool:
+    """Say whether a table has a backbone, before its options are resolved. Later defaults win."""
+    values = [each["model"]["backbone"] for each in defaults if "backbone" in each.get("model", {})]
+    return bool(stated["backbone"].value if "backbone" in stated else values and values[-1])
 
 
 def _fault_of_sum(plugins: Sequence[type[Candidate]]) -> str:
@@ -367,11 +377,14 @@ class _Planner:
                 stated[name][key] = choice
             options = own.resolve(stated["task"])
             if isinstance(dataset.value, OwnData):
-                data = self.own.dataset(dataset.value, options.values)
+                has_backbone = _has_backbone(stated["model"], task.defaults)
+                data = self.own.dataset(dataset.value, options.values, has_backbone)
             else:
                 data = self._look_up(self.registry.datasets, dataset)
+                has_backbone = _has_backbone(stated["model"], task.defaults, data.defaults)
+            layers = task.defaults, HEAD_DEFAULTS if has_backbone else {}, data.defaults
             defaults = {
-                name: {**task.defaults.get(name, {}), **data.defaults.get(name, {})}
+                name: {key: value for each in layers for key, value in each.get(name, {}).items()}
                 for name in ("model", "train")
             }
             by_dataset = data.defaults.get("train", {})
@@ -387,6 +400,7 @@ class _Planner:
                 model=model,
                 train=train.resolve(stated["train"], defaults["train"]),
                 location=self.source.locate(path),
+                spec_folder=self.own.folder,
             )
             shared = {f"{name}.{key}": v for name in defaults for key, v in stated[name].items()}
             yield table, stated["task"] | shared

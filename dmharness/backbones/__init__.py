@@ -1,0 +1,1 @@
+"""Pretrained image and text models, which turn photographs and free text into features."""

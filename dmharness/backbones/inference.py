@@ -1,0 +1,70 @@
+"""Run a frozen tower over many photographs or texts, of which only a few batches are in memory."""
+
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import loky
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dmharness.backbones.checkpoints import Checkpoint, Modality
+from dmharness.backbones.towers import Inputs, Tower, explaining, load_tower
+
+BATCH_ON_A_CPU, BATCH_ON_A_GPU = 8, 64
+MOST_DECODERS = 8
+
+
+class FrozenTower:
+    """The weights are read when they are first needed."""
+
+    def __init__(self, checkpoint: Checkpoint, modality: Modality, device: torch.device) -> None:
+        self.checkpoint, self.modality, self.device = checkpoint, modality, device
+        self.batch_size = BATCH_ON_A_CPU if device.type == "cpu" else BATCH_ON_A_GPU
+
+    @cached_property
+    def _tower(self) -> Tower:
+        # This layout makes convolutions about a quarter faster on a CPU.
+        layout: Any = {"memory_format": torch.channels_last}
+        return load_tower(self.checkpoint, self.modality).to(self.device, **layout)
+
+    def batches(self, items: Sequence[str]) -> Iterator[tuple[list[int], NDArray[np.float32]]]:
+        """Yield the positions of some of the items with their features, until all have come."""
+        order, size, tower = list(range(len(items))), self.batch_size, self._tower
+        if self.modality == "text":
+            # Texts of one length need no padding. The longest go first, in case memory runs out.
+            order.sort(key=lambda position: -len(items[position]))
+        parts = [order[start : start + size] for start in range(0, len(order), size)]
+        # A tokenizer cannot serve two threads, and one decoder keeps up with a few cores.
+        cores = loky.cpu_count() // (4 if self.device.type == "cpu" else 1)
+        threads = 1 if self.modality == "text" else min(max(cores, 1), MOST_DECODERS)
+        with ExitStack() as stack:
+            stack.enter_context(explaining(self.checkpoint, "failed on this data"))
+            # Decoding changes the warning filters, and threads may not restore them in order.
+            stack.enter_context(warnings.catch_warnings())
+            decoders = ThreadPoolExecutor(threads)
+            stack.callback(decoders.shutdown, cancel_futures=True)
+            submitted = (decoders.submit(tower.preprocess, [items[i] for i in p]) for p in parts)
+            ahead = deque(islice(submitted, threads))
+            for part in parts:
+                ahead.extend(islice(submitted, 1))
+                yield part, self._features(ahead.popleft().result())
+
+    def _features(self, inputs: Inputs) -> NDArray[np.float32]:
+        convolutions: Any = torch.backends.cudnn.conv
+        # A GPU's convolutions keep three digits by default, and all devices share one cache.
+        before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+        try:
+            with torch.inference_mode():
+                output = self._tower({name: each.to(self.device) for name, each in inputs.items()})
+        finally:
+            convolutions.fp32_precision = before
+        if not output.isfinite().all():
+            raise self.checkpoint.error("gives NaN or infinite features")
+        return np.asarray(output.cpu().numpy(), np.float32)
