@@ -102,6 +102,12 @@ class DataFile:
     """
     mirrors: tuple[str, ...] = ()
     """Further addresses of what `url` gives. They are tried in turn if it fails."""
+    pattern: str | None = None
+    """If this is given, as in `*/*.jpg`, then `path` is a folder of the files that match it.
+
+    `sha256` is then the digest of what `sha256sum` prints for those files, sorted by their paths in
+    the folder. `url` is a zip archive, and the last of `members` names the folder in it.
+    """
 
 
 class Dataset(ABC):

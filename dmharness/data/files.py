@@ -24,6 +24,7 @@ import pooch
 import requests
 
 from dmharness.contracts.data import Data, DataFile, Dataset, Rows
+from dmharness.data.digests import file_digest as file_digest, folder_digest
 from dmharness.data.own.dataset import OwnDataset
 from dmharness.discovery import describe_failure
 from dmharness.errors import DataError
@@ -121,17 +122,23 @@ def _design_effect(rows: Rows) -> float:
 def fingerprint(data: Data) -> str:
     """Return a digest of the rows. Unlike those of the files, it changes when a loader does."""
     digest = hashlib.sha256(repr(data.classes).encode())
+    photographs = [name for name, kind in data.media.items() if kind == "image"]
     for domain in data.domains:
         digest.update(repr(domain.name).encode())
-        digest.update(_digest_of_rows(domain.train) + _digest_of_rows(domain.test))
+        for rows in (domain.train, domain.test):
+            digest.update(_digest_of_rows(rows, photographs))
+    if data.media or data.is_scores:
+        digest.update(repr((sorted(data.media.items()), data.is_scores)).encode())
     return digest.hexdigest()
 
 
-def _digest_of_rows(rows: Rows) -> bytes:
+def _digest_of_rows(rows: Rows, photographs: Sequence[str]) -> bytes:
     features = rows.features
     layout: object = features.shape
     if isinstance(features, pd.DataFrame):
         layout = (layout, list(features), list(features.select_dtypes("number")))
+        # A photograph counts by its content: it may be replaced, and its folder may move.
+        features = features.assign(**{n: [*map(file_digest, features[n])] for n in photographs})
         features = pd.util.hash_pandas_object(features, index=False).to_numpy()
     digest = hashlib.sha256(repr(layout).encode())
     for array in (features, rows.labels, rows.entities, rows.times, rows.weights):
@@ -163,7 +170,9 @@ class _Finder:
         on_disk = filter(os.path.exists, (self.folder / file.path, self.cache / file.path))
         location = file.bundled or next(on_disk, None) or self._download(file)
         try:
-            sha256 = pooch.file_hash(location)
+            sha256 = (
+                folder_digest(location, file.pattern) if file.pattern else file_digest(location)
+            )
         except OSError as error:
             raise _Unavailable(f"{location} cannot be read ({error.strerror})") from error
         original = "the bundled copy" if file.bundled else "the publisher's file"

@@ -3,6 +3,7 @@
 from dmharness import Dataset, hookimpl
 
 from .adult import Adult
+from .amazon_text import AmazonText
 from .bank import Bank
 from .communities import Communities, CommunitiesLevels
 from .compas import Compas
@@ -10,6 +11,7 @@ from .digits import MnistToDigits, MnistToUsps, UspsToMnist
 from .german import German
 from .heart import Heart
 from .histograms import Amazon, OfficeCaltech
+from .office31 import Office31
 
 
 @hookimpl
@@ -17,4 +19,5 @@ def dmharness_datasets() -> list[type[Dataset]]:
     return [
         *(Adult, Bank, Communities, CommunitiesLevels, Compas, German),
         *(Amazon, Heart, MnistToDigits, MnistToUsps, OfficeCaltech, UspsToMnist),
+        *(AmazonText, Office31),
     ]

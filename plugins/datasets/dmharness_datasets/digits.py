@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from dmharness import Data, Dataset, Domain, Rows
 
 from . import files
-from .splits import every_third
+from .splits import every_nth
 
 SIDE = 16
 CLASSES = tuple("0123456789")
@@ -93,7 +93,7 @@ def _digits() -> Domain:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    held_out = every_third(digits.target)
+    held_out = every_nth(3, digits.target)
     train, test = (
         _rows(digits.images[part], digits.target[part], full_ink=16)
         for part in (~held_out, held_out)

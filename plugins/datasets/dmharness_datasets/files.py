@@ -42,6 +42,17 @@ def _reviews(domain: str, sha256: str) -> DataFile:
     return DataFile(path, sha256, f"{mirror}/data/{path}")
 
 
+def _review_texts(domain: str, sentiment: str, sha256: str, reduced: str) -> DataFile:
+    mirror = f"{GITHUB}/lorenzoritter/domainadaption/f35a75418ea0ecf75dd85237bfcf68c224533747"
+    folder = "kitchen_%26_housewares" if domain == "kitchen" else domain
+    return DataFile(
+        f"amazon_text/{domain}/{sentiment}.review",
+        sha256,
+        f"{mirror}/sorted_data_acl/{folder}/{sentiment}.review",
+        other_copies={reduced: "reduced: every review, without its author or contact details"},
+    )
+
+
 ADULT_TRAIN = _bundled(
     "adult.data.bz2", "c1d56183a7321d3e2e1b3c91df6b7665a4161e7dadeb26fdef28313f5305bdc6"
 )
@@ -103,6 +114,15 @@ COMMUNITIES = DataFile(
     f"{UCI}/communities/communities.data",
 )
 
+_OFFICE_COMMIT = "9090f7fdd7c149c6158c5145b516abee97bb0944"
+OFFICE31 = DataFile(
+    "office31",
+    "2a04ad56f22bd9640601022fd64045495bb4f8a95374fee3a007a2ea2637e434",
+    f"https://github.com/syorami/DDC-transfer-learning/archive/{_OFFICE_COMMIT}.zip",
+    members=(f"DDC-transfer-learning-{_OFFICE_COMMIT}/data/Office31",),
+    pattern="*/images/*/*.jpg",
+)
+
 # By domain: the dataset's source, its target, and then the others.
 HEART = {
     "cleveland": _heart(
@@ -132,5 +152,64 @@ AMAZON = {
     "dvd": _reviews("dvd", "13a71d399f9c7ae57064952979c830455057ffd0a8da73f2c9075338d64d98ce"),
     "electronics": _reviews(
         "elec", "f1dd6e01c1eed956d3abe6493a6bb5efc95e6585b8b9b2d856c0c07e12893a35"
+    ),
+}
+# Each domain has its negative reviews, and then its positive ones.
+AMAZON_TEXT = {
+    "books": (
+        _review_texts(
+            "books",
+            "negative",
+            "562c58de7f739c9af2d62377ea2253ff73e89f69c84a332088f341cdb0e09660",
+            reduced="b4fb836c7d0cda4ebcc62101761991b008a3dd54b8b63ce133b27e19b83ec029",
+        ),
+        _review_texts(
+            "books",
+            "positive",
+            "24323836c9ce9601ac43b7ab45fff1ac9b82efda02f1269bf3e8cdc4b019a99a",
+            reduced="ed36cf5c1b4d636a225bb7ccc64a863c5b587ad71c244f80b237e8abd9a897b2",
+        ),
+    ),
+    "kitchen": (
+        _review_texts(
+            "kitchen",
+            "negative",
+            "0ad1fa1f4539b47933fcef01be674b1246d1dc01403197c1439004cbaf4b543e",
+            reduced="941f3a64229d27931ad832362e5d4a9609333a00c0cf4ca6fbd62a930c27019b",
+        ),
+        _review_texts(
+            "kitchen",
+            "positive",
+            "90ebec2b5a6ac040e16836c32b8efbd92ce98804b916c6367f7ade3b8d536798",
+            reduced="655dfb6225d0945c173a4e428582be9a39ebab36bdd3238719691512b4baecc4",
+        ),
+    ),
+    "dvd": (
+        _review_texts(
+            "dvd",
+            "negative",
+            "de1b539d29dc7edfbabf0ca4b1bce4e296d486533f3730012e4b49e36e762fa3",
+            reduced="536d5c726c6a8c2abe254516961e3bb997da8fce42b05963100207055596989e",
+        ),
+        _review_texts(
+            "dvd",
+            "positive",
+            "fcf5207f79aa8af4910b5793c15fe90f25eb39501f9f4bdbd8f60a817224e28d",
+            reduced="c9ef8cbaf2e29bd5aeabfcb8d4c58df5b4ecbae45662a335f9b1a848dda43db8",
+        ),
+    ),
+    "electronics": (
+        _review_texts(
+            "electronics",
+            "negative",
+            "571287120d63e289753231804f33169b2ec4348ca6d24fa0d781a3a08e6376ff",
+            reduced="a014fba9db4d65b4f567806203faa57a880a155fc2272cf072276102a77007d0",
+        ),
+        _review_texts(
+            "electronics",
+            "positive",
+            "98daefad1056ec8d98fe910bdb50ae282695b9c2b89c2bc1513b9d2203b38a11",
+            reduced="84116570c62da4655627fe5c67abca353c0950667aa5febd64e3f1dc16ee4e94",
+        ),
     ),
 }

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from dmharness.plugins.datasets.dmharness_datasets import communities, dmharness_datasets, files
-from dmharness.plugins.datasets.dmharness_datasets.splits import every_third
+from dmharness.plugins.datasets.dmharness_datasets.splits import every_nth
 from scipy.io import savemat
 
 from dmharness.data.files import load_datasets
@@ -36,9 +36,9 @@ def whole(domain):
 
 
 def test_every_third_row_of_each_stratum_is_held_out():
-    assert np.flatnonzero(every_third([1, 0, 1, 0, 1, 0, 0])).tolist() == [2, 5]
+    assert np.flatnonzero(every_nth(3, [1, 0, 1, 0, 1, 0, 0])).tolist() == [2, 5]
     labels, groups = np.random.default_rng(0).integers(3, size=(2, 500))
-    held_out = every_third(labels, groups)
+    held_out = every_nth(3, labels, groups)
     for stratum in (labels, 3 * labels + groups):
         assert np.bincount(stratum[held_out]) == pytest.approx(np.bincount(stratum) / 3, abs=0.99)
 
