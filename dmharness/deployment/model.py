@@ -26,6 +26,7 @@ from dmharness.data.own.entry import ArrowStream
 from dmharness.data.own.schema import Schema
 from dmharness.data.own.sources import plain
 from dmharness.deployment import stored
+from dmharness.deployment.backbone import SavedBackbone
 from dmharness.deployment.drift import Drift
 from dmharness.deployment.migration import migrated
 from dmharness.deployment.predictor import Predictor
@@ -36,6 +37,7 @@ from dmharness.preprocessing.preprocessors import (
     Features,
     Preprocessor,
     TablePreprocessor,
+    VectorPreprocessor,
 )
 from dmharness.registry import Addable, Registry
 from dmharness.text import without_formula
@@ -54,6 +56,7 @@ def load(
     folder: str | os.PathLike[str],
     add: Addable | Sequence[Addable] = (),
     keys: Mapping[str, Any] | None = None,
+    backbone: str | os.PathLike[str] | None = None,
 ) -> "SavedModel":
     """Open a model that a run saved under `models/`. No code in the folder is run.
 
@@ -61,9 +64,11 @@ def load(
         folder: Holds model.json and model.safetensors.
         add: The file or the class of any encoder, model, estimator or post-processor of your own.
         keys: What new files leave open, as in `{"encoding": "cp1252"}`.
+        backbone: The folder of the model's backbone, if that has moved.
     """
     many = isinstance(add, Sequence) and not isinstance(add, str)
-    return SavedModel(Path(folder), add if many else [add], keys)  # type: ignore[arg-type, list-item]
+    moved_to = None if backbone is None else Path(backbone)
+    return SavedModel(Path(folder), add if many else [add], keys, moved_to)  # type: ignore[arg-type, list-item]
 
 
 class SavedModel:
@@ -74,7 +79,11 @@ class SavedModel:
     """
 
     def __init__(
-        self, folder: Path, add: Sequence[Addable] = (), keys: Mapping[str, Any] | None = None
+        self,
+        folder: Path,
+        add: Sequence[Addable] = (),
+        keys: Mapping[str, Any] | None = None,
+        backbone: Path | None = None,
     ) -> None:
         model, self.provenance = stored.read(folder)
         description, tensors = migrated(model)
@@ -85,11 +94,16 @@ class SavedModel:
         self.temperature: float = description["temperature"]
         self._grouping = description["grouping"]
         self._encoders = [
-            _preprocessor(tensors[f"encoding{number}"], member["columns"])
+            _preprocessor(tensors[f"encoding{number}"], member)
             for number, member in enumerate(description["members"])
         ]
         further = self._grouping["columns"] if self._grouping else {}
         schema = Schema.restored(description["reading"], _widest(self._encoders), further)
+        self._backbone = None
+        if used := description.get("backbone"):
+            self._backbone = SavedBackbone(used, folder, backbone)
+        elif backbone is not None:
+            raise UserError("This model has no backbone, so --backbone has no effect.")
         self._schema = schema.with_keys(keys or {})
         registry = Registry.discover()
         for item in add:
@@ -139,9 +153,10 @@ class SavedModel:
         """Read features as the training data was read, and for a folder, the images' names too.
 
         There is a row for each of the source's, in order. `say` is told what was left out.
+        Photographs and texts become their backbone's features.
         """
         given = plain(data)
-        if not isinstance(given, Path) and len(given.shape) < 2:
+        if not isinstance(given, Path) and len(given.shape) < 2 - self._schema.takes_a_list:
             raise DataError(
                 "Give a DataFrame, a path, or an array of the shape [rows, features]: not this "
                 f"{type(data).__name__} of the shape {list(given.shape)}."
@@ -152,10 +167,11 @@ class SavedModel:
         for note in table.notes:
             say(f"{table.origin}: {note}")
         features = self._schema.features(table)
-        if isinstance(features, dict):
-            return pd.DataFrame(features, index=pd.RangeIndex(len(table)), copy=False), None
-        names = [tidy(file.relative_to(given).as_posix()) for file in table.files or ()]
-        return features, names or None
+        names = [tidy(file.relative_to(given).as_posix()) for file in table.files or ()] or None
+        if not isinstance(features, dict):
+            return features, names
+        frame = pd.DataFrame(features, index=pd.RangeIndex(len(table)), copy=False)
+        return self._backbone.features(frame, say) if self._backbone else frame, names
 
     def forecast_blocks(self, features: Features, say: Say) -> Iterator[tuple[Integers, Doubles]]:
         """Yield each block's decisions, with its probabilities or its means and deviations."""
@@ -185,7 +201,9 @@ class SavedModel:
                 "miss: see its leaderboard before you rely on it."
             )
         dates = {name for name, column in self._schema.columns.items() if column.kind == "date"}
-        drift, shape = Drift(self._encoders[0], dates), self._encoders[0].shape
+        first = self._encoders[0]
+        drift, shape = Drift(_plain(first), dates), first.shape
+        watched = len(first.columns) if isinstance(first, VectorPreprocessor) else None
         readers, groups = [each.reader(features) for each in self._encoders], None
         if self._grouping:
             groups = assign_groups(self._grouping, pd.DataFrame(features))
@@ -198,7 +216,7 @@ class SavedModel:
             for encoder, read in zip(self._encoders, readers, strict=True):
                 values = read(rows)
                 if not splits:
-                    drift.observe(values)
+                    drift.observe(values[:, :watched])
                 inputs: Any = LazyInputs((RowReader(read, len(features), encoder),), rows, shape)
                 inputs = encoder.expand(values) if self._predictor.reads_inputs else inputs
                 splits.append(Split(inputs, labels, own, columns=Columns(values, (), inputs)))
@@ -207,15 +225,26 @@ class SavedModel:
             say(f"The input is unlike the training data: {finding}.")
 
 
-def _preprocessor(arrays: stored.Arrays, columns: Mapping[str, Any] | None) -> Preprocessor:
-    if columns is None:
+def _preprocessor(arrays: stored.Arrays, member: Mapping[str, Any]) -> Preprocessor:
+    if (columns := member.get("other_columns", member["columns"])) is None:
         return ArrayPreprocessor(arrays)
     kinds = {name: None if kept is None else tuple(kept) for name, kept in columns.items()}
+    if "vectors" in member:
+        return VectorPreprocessor(arrays, kinds, member["vectors"])
     return TablePreprocessor(arrays, kinds)
+
+
+def _plain(encoder: Preprocessor) -> Preprocessor:
+    """Return the part that describes the values in a file, which a backbone's features are not."""
+    if not isinstance(encoder, VectorPreprocessor):
+        return encoder
+    nothing = dict.fromkeys(("low", "high", "missing_share"), np.empty(0))
+    return encoder.table or TablePreprocessor(nothing, {})
 
 
 def _widest(encoders: Sequence[Preprocessor]) -> Preprocessor:
     """Return a stand-in with the ranges and the categories of all members, to read files by."""
+    encoders = [*map(_plain, encoders)]
     first = encoders[0]
     low, high = ([each.arrays[end] for each in encoders] for end in ("low", "high"))
     ends = {"low": np.fmin.reduce(low), "high": np.fmax.reduce(high)}

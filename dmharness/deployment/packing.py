@@ -13,6 +13,7 @@ import numpy as np
 from dmharness.contracts.data import Data
 from dmharness.contracts.estimator import PostProcessor
 from dmharness.contracts.task import Columns, Problem, Split
+from dmharness.data.own.schema import default_reading
 from dmharness.deployment.stored import Stored
 from dmharness.engine.estimators import Estimated
 from dmharness.engine.fitting import Fit
@@ -78,7 +79,7 @@ def pack(
         "options": model if is_network else None,
         "sampled": fit.sampled,
         "grouping": problem.grouping if reads_groups else None,
-        "reading": dict(data.reading),
+        "reading": dict(data.reading) or default_reading(data),
         "input_shape": shape,
         "backbone": backbone,
     }

@@ -119,7 +119,7 @@ class Run:
                 try:
                     cells = embedding.with_backbones(cells, cells, download=False)
                 except NotDownloaded:
-                    yield f"The estimate leaves out {dataset.name} on {name}, which is not downloaded."
+                    yield f"The estimate leaves out the tables on {name}, which is not downloaded."
                     continue
                 data, needed = embedding.stand_in(cells[0].table, loaded.data, hardware)
                 *_, searches = self._prepare(cells, {cells[0].table.data_key: data}, hardware)
