@@ -56,7 +56,7 @@ class FeatureCache:
     def _opened(self) -> Iterator[sqlite3.Connection]:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with closing(sqlite3.connect(self.path, WAIT_SECONDS)) as database, database:
+            with closing(sqlite3.connect(self.path, timeout=WAIT_SECONDS)) as database, database:
                 columns = "digest BLOB PRIMARY KEY, vector BLOB NOT NULL"
                 database.execute(f"CREATE TABLE IF NOT EXISTS features ({columns})")
                 yield database
