@@ -26,6 +26,7 @@ import requests
 from dmharness.contracts.data import Data, DataFile, Dataset, Rows
 from dmharness.data.digests import file_digest as file_digest, folder_digest
 from dmharness.data.own.dataset import OwnDataset
+from dmharness.data.own.schema import default_reading
 from dmharness.discovery import describe_failure
 from dmharness.errors import DataError
 from dmharness.records import DatasetRecord, FileRecord
@@ -101,7 +102,7 @@ def _load(dataset: type[Dataset], files: list[Found], say: Callable[[str], None]
         credit=dataset.credit, fingerprint=digest, design_effect=effect, **fields
     )
     # The object is new each time, because workers cache their splits by the identity of the data.
-    return LoadedDataset(replace(data), record)
+    return LoadedDataset(replace(data, reading=data.reading or default_reading(data)), record)
 
 
 def _check_weights(data: Data) -> None:

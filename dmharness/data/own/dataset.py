@@ -1,6 +1,5 @@
 """A spec's entry for own data as a `Dataset`, with a summary of how its files were understood."""
 
-import hashlib
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -12,11 +11,12 @@ import pandas as pd
 import pyarrow as pa
 
 from dmharness.contracts.data import Data, Dataset, Domain
+from dmharness.data.digests import file_digest
 from dmharness.data.names import absent, name_key, quoted, tidy
 from dmharness.data.own.categories import is_boolean
 from dmharness.data.own.dates import as_day
 from dmharness.data.own.entry import SOURCE_KEYS, OwnData
-from dmharness.data.own.schema import ParsedFile, read_file
+from dmharness.data.own.schema import ParsedFile, is_missing, read_file
 from dmharness.data.own.splits import split
 from dmharness.data.own.table import ColumnSchema, Values
 from dmharness.errors import DataError
@@ -35,7 +35,7 @@ class OwnDataset(Dataset):
     """After `load`, the fields of the dataset's record in the manifest that only it knows."""
 
     def load(self, paths: Mapping[str, Path]) -> Data:
-        entry, needed = _entries[type(self)]
+        entry, needed, backbone = _entries[type(self)]
         given = {role: each for role in SOURCE_KEYS if (each := getattr(entry, role)) is not None}
         real = [os.path.realpath(g) if isinstance(g, Path) else id(g) for g in given.values()]
         if real[0] in real[1:]:
@@ -43,9 +43,9 @@ class OwnDataset(Dataset):
             raise DataError(f"`{role}` is the same as `file`. Its rows need a file of their own.")
         files: dict[str, ParsedFile] = {}
         for role in given:
-            files[role] = read_file(entry, role, needed, files.get("file"))
+            files[role] = read_file(entry, role, needed, files.get("file"), backbone)
         pa.default_memory_pool().release_unused()
-        _check_keys_have_an_effect(entry, files)
+        _check_keys_have_an_effect(entry, files, backbone)
         lines = [line for role, file in files.items() for line in _described(file, role == "file")]
 
         notes: list[str] = []
@@ -55,17 +55,23 @@ class OwnDataset(Dataset):
         self.record = {"files": _file_records(given), "left_out": left_out, "notes": notes}
         target = Domain("target", *rows["target"]) if "target" in rows else None
         domain = Domain("source" if target else "all", *rows["file"], *rows.get("test", ()))
-        return Data(source.labels.classes, domain, target, reading=source.schema.stored())
+        reading, media = source.schema.stored(), source.schema.media
+        return Data(source.labels.classes, domain, target, reading=reading, media=media)
 
 
-_entries: WeakKeyDictionary[type[OwnDataset], tuple[OwnData, Collection[str]]] = WeakKeyDictionary()
+_entries = WeakKeyDictionary[type[OwnDataset], tuple[OwnData, Collection[str], bool]]()
 """An entry may hold a DataFrame, so it is kept out of the class, which is sent to every worker."""
 
 
-def own_dataset(name: str, entry: OwnData, needed: Collection[str] = ()) -> type[OwnDataset]:
-    """`needed` may name columns that tasks read. It can grow until the data is loaded."""
+def own_dataset(
+    name: str, entry: OwnData, needed: Collection[str] = (), backbone: bool = False
+) -> type[OwnDataset]:
+    """`needed` may name columns that tasks read. It can grow until the data is loaded.
+
+    For a `backbone`, free text and photographs become the columns that `Data.media` names.
+    """
     dataset = type("OwnDataset", (OwnDataset,), {"name": name, "__module__": __name__})
-    _entries[dataset] = entry, needed
+    _entries[dataset] = entry, needed, backbone
     return dataset
 
 
@@ -73,14 +79,15 @@ def _file_records(given: Mapping[str, Any]) -> list[FileRecord]:
     records = []
     for role, path in given.items():
         if isinstance(path, Path) and path.is_file():
-            with path.open("rb") as stream:
-                digest = hashlib.file_digest(stream, "sha256").hexdigest()
+            digest = file_digest(path)
             what = "your file" if role == "file" else f"your {role} file"
             records.append(FileRecord(path=tidy(path.name), sha256=digest, description=what))
     return records
 
 
-def _check_keys_have_an_effect(entry: OwnData, files: Mapping[str, ParsedFile]) -> None:
+def _check_keys_have_an_effect(
+    entry: OwnData, files: Mapping[str, ParsedFile], backbone: bool
+) -> None:
     """Whoever states a key expects something of it, and must learn if nothing comes of it."""
     source, columns = files["file"], files["file"].schema.columns
     # A misspelt name would leave in the very column that must not be learnt from.
@@ -93,17 +100,21 @@ def _check_keys_have_an_effect(entry: OwnData, files: Mapping[str, ParsedFile]) 
     formats = {file.table.format for file in files.values()}
     read = [*columns.values(), *([source.time.column] if source.time else ())]
     has_dates = any(column.kind == "date" for column in read)
-    is_a_folder = source.table.files is not None
+    is_a_folder = isinstance(entry.file, Path) and entry.file.is_dir()
+    no_size = "the backbone sizes its images" if backbone else "`file` is not a folder of images"
     conditions = {
         "separator": ("text" in formats, "no file is a CSV file"),
         "encoding": ("text" in formats, "no file is a CSV file"),
         "header": (formats & {"text", "workbook"}, "no file is a CSV file or a workbook"),
         "sheet": ("workbook" in formats, "no file is a workbook"),
         "features": ("archive" in formats, "no file is an .npz file"),
-        "decimal": (columns or not source.labels.classes, "the data is not a table"),
+        "decimal": (
+            (columns and not is_a_folder) or not source.labels.classes,
+            "the data is not a table",
+        ),
         "day_first": (has_dates, "no column is read as dates"),
         "first_year": (has_dates, "no column is read as dates"),
-        "image_size": (is_a_folder, "`file` is not a folder of images"),
+        "image_size": (is_a_folder and not backbone, no_size),
         "label": (not is_a_folder, "the subfolders are the classes"),
         "test_fraction": (files.keys() != {"file", "test"}, "`test` gives the test rows"),
     }
@@ -132,7 +143,9 @@ def _kind(column: ColumnSchema, values: Values) -> str:
         kind = "boolean" if is_yes_or_no else f"{kind}, {len(column.categories):,} values"
     elif column.kind == "date" and np.isfinite(column.low):
         kind += f", {as_day(column.low)} to {as_day(column.high)}"
-    missing = int(pd.isna(values).sum())
+    elif column.media:
+        kind = f"{'photographs' if column.kind == 'image' else 'free text'}, for the backbone"
+    missing = int(is_missing(values).sum())
     return f"{kind}, {missing:,} missing" if missing else kind
 
 

@@ -36,7 +36,7 @@ class ArrowArray(Protocol):
 IN_MEMORY = (pd.DataFrame, pd.Series, np.ndarray, ArrowStream, ArrowArray)
 SOURCE_KEYS = ("file", "test", "target")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
-Kind = Literal["numeric", "categorical", "date", "identifier"]
+Kind = Literal["numeric", "categorical", "date", "identifier", "image", "text"]
 
 NO_VALUE = ("?", "NA", "N/A", "NaN", "NaT", "NULL", "<NA>", "#N/A", r"\N")
 NO_NUMBER = (

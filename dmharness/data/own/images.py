@@ -33,7 +33,7 @@ FINEST_SPREAD = 1e-3
 """A column that varies by less than this share of its size, as timestamps do, needs float64."""
 
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "JPEG2000", "TGA")
-_PICTURE = re.compile(
+PICTURE = re.compile(
     r"(?i)\.(jpe?g|jpe|jfif|a?png|p[bgpn]m|bmp|tiff?|webp|gif|avif|jp2|j2k|tga"
     r"|hei[cf]|jxl|svg|psd|ico|exr|dcm|dng|cr[23]|nef|arw)"
 )
@@ -168,7 +168,7 @@ def _is_an_image(file: Path) -> bool:
     """Pictures from the web often have a wrong ending or none, so the content counts too."""
     if file.name.startswith("."):
         return False
-    if _PICTURE.fullmatch(file.suffix):
+    if PICTURE.fullmatch(file.suffix):
         return True
     with suppress(DataError), _opened(file):
         return True
@@ -203,19 +203,39 @@ def _opened(file: Path) -> Iterator[Any]:
         ) from None
 
 
-def common_shape(files: Sequence[Path], side: int | None) -> tuple[int, ...]:
-    """Return the shape of their colours: grey if all are, and their own size if it is small."""
+def check_header(file: Path) -> None:
+    """Raise DataError unless the file is an image of a format and a size that are read."""
+    with _opened(file):
+        pass
+
+
+def common_shape(table: RawTable, side: int | None) -> tuple[int, ...]:
+    """Return the shape of its colours: grey if all are, and their own size if it is small."""
     from PIL import Image
 
-    sizes, bases = set(), set()
-    for file in files:
+    sizes, bases = [], set()
+    for file in table.files or ():
         with _opened(file) as image:
-            sizes.add((image.height, image.width))
+            sizes.append((image.height, image.width))
             bases.add(Image.getmodebase(image.mode))
     channels = 1 if bases == {"L"} else 3
-    if side is None and len(sizes) == 1 and max(size := sizes.pop()) <= LARGEST_KEPT_SIDE:
-        return channels, *size
-    return channels, side or USUAL_SIDE, side or USUAL_SIDE
+    if side is not None:
+        return channels, side, side
+    height, width = sorted(sizes, key=max)[len(sizes) // 2]
+    if max(height, width) > LARGEST_KEPT_SIDE:
+        raise DataError(
+            f"The images of {table.origin} have about {width} x {height} pixels, and little of "
+            f"them would be left at {USUAL_SIDE} x {USUAL_SIDE}. For photographs, give the task a "
+            "pretrained network, as in `model: {backbone: facebook/dinov2-small}`. To train on "
+            f"the pixels themselves, choose their side, as in `image_size: {USUAL_SIDE}`."
+        )
+    if len(set(sizes)) == 1:
+        return channels, height, width
+    table.notes.append(
+        f"the images have different sizes, of up to {max(map(max, sizes))} pixels a side, and are "
+        f"resized to {USUAL_SIDE} x {USUAL_SIDE} (`image_size` can choose another side)"
+    )
+    return channels, USUAL_SIDE, USUAL_SIDE
 
 
 def read_images(

@@ -7,7 +7,7 @@ open, the rows decide, because those of one entity resemble each other.
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -17,12 +17,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dmharness.data.names import quoted, words
-from dmharness.data.own import dates, numbers, table as raw
+from dmharness.data.own import dates, images, media, numbers, table as raw
 from dmharness.data.own.categories import read_categories
 from dmharness.data.own.entry import Kind
 from dmharness.data.own.table import (
     ColumnSchema,
     Floats,
+    Media,
     Parsed,
     RawColumn,
     Values,
@@ -79,6 +80,12 @@ _RANDOM_TOKEN = r"(?i)[0-9a-f-]*[a-f][0-9a-f-]{7,}|[0-9a-f-]{7,}[a-f][0-9a-f-]*|
 _MEASUREMENT = r".*\d:\d\d.*|\D{0,4}\d[\d,]*\.\d+\D*|\d[\d,]*( [^\d]+|\PL?\p{Ll}{1,4}( .*)?|\x{b0})"
 _PROSE = r"(?s)(\S+\s+){3,}\S.*|.*\s\p{Ll}\pL+.*|.*[\p{Han}\p{Hiragana}\p{Thai}]{6}.*"
 """A name has few words, each with a capital, and a serial number has none."""
+_SENTENCE = (
+    r"(?s).*(\pL\pP?\s+\p{Ll}{2}\S*\s+\S|\S\s+\S*\pL\pP?\s+\p{Ll}{2}).*"
+    r"|.*[\p{Han}\p{Hiragana}\p{Thai}]{6}.*|([\p{Lo}\pM\pP]+\s+){4}.*"
+)
+"""It has three words or more, and a word in lower case follows another, unless it has no case."""
+_MEDIA_NAMES: dict[Media, str] = {"image": "paths of images", "text": "free text"}
 
 Fitted = tuple[ColumnSchema, Values]
 Evidence = Literal["stated", "person", "name", "values"]
@@ -89,10 +96,52 @@ Evidence = Literal["stated", "person", "name", "values"]
 class LeftOut:
     reason: str
     evidence: Evidence | None = None
+    media: Media | None = None
+    """What a backbone would read the column as."""
 
 
-def fit_column(cells: RawColumn, kind: Kind | None, needed: bool) -> Fitted | LeftOut:
-    """Read a column, or say why it is left out. A stated `kind` keeps it, and so does `needed`."""
+def fit_column(
+    cells: RawColumn, kind: Kind | None, needed: bool, backbone: bool = False
+) -> Fitted | LeftOut:
+    """Read a column, or say why it is left out. A stated `kind` keeps it, and so does `needed`.
+
+    Free text and paths of images are read only for a `backbone`.
+    """
+    fitted: Fitted | LeftOut = LeftOut("")
+    found: Media | None
+    if kind == "image" or kind == "text":
+        found = kind
+    else:
+        found = None if kind or needed else _evident_media(cells)
+        if not (found and backbone):
+            fitted = _fit_plain_column(cells, kind, needed)
+    if not isinstance(fitted, LeftOut) or not (found := found or fitted.media):
+        return fitted
+    if backbone:
+        return ColumnSchema(found), media.read_media(cells, ColumnSchema(found))
+    reason = f"{_MEDIA_NAMES[found]}, which needs `model: {{backbone: ...}}`"
+    return replace(fitted, reason=reason, media=found)
+
+
+def _evident_media(cells: RawColumn) -> Media | None:
+    """Recognise paths and sentences whatever the column's name is, and even if they repeat."""
+    if not is_text(cells.values):
+        return None
+    head = _head(cells)
+    if not len(head := head.filter(pc.not_equal(head, ""))):
+        return None
+    is_a_path = matching(head, f".*{images.PICTURE.pattern}") & ~matching(head, r"\w\w+://.*")
+    if is_a_path.mean() <= 0.5 and matching(head, _SENTENCE).mean() <= 0.5:
+        return None
+    counts = _rows_per_value(cells)
+    # A few files or phrases that many rows share, such as flags or job titles, are categories.
+    if is_a_path.mean() > 0.5:
+        return "image" if len(counts) > FEW_VALUES or counts.mean() < 2 else None
+    hardly_repeat = counts.sum() <= len(counts) * (FEW_ROWS if len(counts) > FEW_VALUES else 1)
+    return "text" if hardly_repeat and len(counts) > ROWS_OF_A_CODE else None
+
+
+def _fit_plain_column(cells: RawColumn, kind: Kind | None, needed: bool) -> Fitted | LeftOut:
     if kind == "identifier":
         return LeftOut("an identifier, as stated", "stated")
     if kind in ("numeric", "date"):
@@ -249,7 +298,7 @@ def _too_many_values(cells: RawColumn) -> LeftOut | None:
     if matching(head, _MEASUREMENT).mean() > 0.9:
         return LeftOut(f"{count} values in a notation that is not read as numbers or dates")
     if matching(head, _PROSE).mean() > 0.5:
-        return LeftOut(f"free text, with {count} different values")
+        return LeftOut("free text", media="text")
     if _names_a_code(name):
         return LeftOut(f"{count} codes that hardly repeat (`kinds` can keep it)")
     return _identifier(len(counts), None if _NAMES_THE_ROW.fullmatch(name) else "values")

@@ -7,6 +7,7 @@ gives the same input in whichever file it stands.
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,15 +15,24 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
+from dmharness.contracts.data import Data
 from dmharness.data.groups import one_hot_siblings
 from dmharness.data.names import absent, listed, match_names, quoted, tidy
-from dmharness.data.own import dates, images, inference, sources
+from dmharness.data.own import dates, images, inference, media, sources
 from dmharness.data.own.categories import read_categories
 from dmharness.data.own.entry import IN_MEMORY, Kind, OwnData, ReadOptions
 from dmharness.data.own.inference import LeftOut
 from dmharness.data.own.labels import Labels, fit_labels, read_labels, take_label, with_labels_only
 from dmharness.data.own.numbers import read_numbers
-from dmharness.data.own.table import ColumnSchema, Floats, Habits, RawColumn, RawTable, Values
+from dmharness.data.own.table import (
+    ColumnSchema,
+    Floats,
+    Habits,
+    Media,
+    RawColumn,
+    RawTable,
+    Values,
+)
 from dmharness.errors import DataError, suggest
 from dmharness.preprocessing.preprocessors import Preprocessor, TablePreprocessor
 
@@ -48,9 +58,23 @@ class Schema:
     stated: Collection[str] = ()
     """The keys of `options` that were stated for the new file itself."""
 
+    @property
+    def media(self) -> dict[str, Media]:
+        return {name: column.media for name, column in self.columns.items() if column.media}
+
+    @property
+    def takes_a_list(self) -> bool:
+        """Whether a row is one text or one path, so that a list or a Series holds new rows."""
+        return len(self.columns) == len(self.media) == 1
+
     def open(self, given: Any, role: str = "the") -> RawTable:
         """Open another file. It need not be laid out like the training file."""
-        expected = {name: column.categories for name, column in self.columns.items()}
+        photographs = [name for name, kind in self.media.items() if kind == "image"]
+        if photographs and isinstance(given, Path) and images.PICTURE.fullmatch(given.suffix):
+            given = given if given.is_dir() else pd.Series([str(given)])
+        if self.takes_a_list and getattr(given, "ndim", None) == 1:
+            given = pd.DataFrame(dict.fromkeys(self.columns, given))
+        expected = {n: None if c.media else c.categories for n, c in self.columns.items()}
         layout = {key: None for key in _LAYOUT_KEYS if key not in self.stated}
         unaided, table = self.options.model_copy(update=layout), None
         if unaided != self.options and self.options.header != 0:
@@ -62,7 +86,14 @@ class Schema:
             table.habits.decimal = table.habits.decimal or self.habits.decimal
         if table.habits.day_first is None:
             table.habits.day_first = self.habits.day_first
-        if self.columns and (table.array is not None or table.files is not None):
+        if photographs and table.files is not None:
+            media.list_files(table, photographs[0])
+        elif self.media and table.array is not None:
+            raise DataError(
+                f"{table.origin} has no names of columns. Give a table with "
+                f"{listed(map(quoted, self.columns))}."
+            )
+        elif self.columns and (table.array is not None or table.files is not None):
             sources.spread_array(table, self.columns)
         return table
 
@@ -107,13 +138,19 @@ class Schema:
         """Rebuild a saved model's schema. `further` has the columns that only form its groups."""
         options, habits = ReadOptions(**stored.get("keys", {})), Habits(**stored.get("habits", {}))
         lows, highs = fitted.arrays["low"], fitted.arrays["high"]
-        if isinstance(fitted, TablePreprocessor):
-            columns = {}
-            inputs = zip(fitted.columns.items(), zip(lows, highs, strict=True), strict=True)
+        described = stored.get("columns", {})
+        embedded = {n: c for n, kept in described.items() if (c := ColumnSchema(**kept)).media}
+        if embedded or isinstance(fitted, TablePreprocessor):
+            columns, inputs = dict(embedded), []
+            if isinstance(fitted, TablePreprocessor):
+                inputs = [*zip(fitted.columns.items(), zip(lows, highs, strict=True), strict=True)]
             grouped = (((name, how["categories"]), how["range"]) for name, how in further.items())
             for (name, kept), (low, high) in (*inputs, *grouped):
+                # The preprocessor also has a backbone's features, which no file does.
+                if embedded and (name in embedded or name not in described):
+                    continue
                 kind = "numeric" if kept is None else "categorical"
-                fields = {"kind": kind} | stored.get("columns", {}).get(name, {})
+                fields = {"kind": kind} | described.get(name, {})
                 columns[name] = ColumnSchema(**fields, low=low, high=high, categories=kept or ())
             return Schema(options, habits, columns)
         pixels = None
@@ -140,7 +177,19 @@ class Schema:
         return replace(self, options=self.options.model_copy(update=changes), stated=set(keys))
 
 
+def default_reading(data: Data) -> dict[str, Any]:
+    """Return the stored schema of a plugin's data, if its preprocessor will not tell enough."""
+    features = data.source.train.features
+    if not data.media or not isinstance(features, pd.DataFrame):
+        return {}
+    numeric = dict.fromkeys(features.select_dtypes("number"), "numeric")
+    kinds = dict.fromkeys(features, "categorical") | numeric | dict(data.media)
+    return {"columns": {name: {"kind": kind} for name, kind in kinds.items()}}
+
+
 def _read_column(cells: RawColumn, column: ColumnSchema) -> Values:
+    if column.media:
+        return media.read_media(cells, column)
     if column.kind == "categorical":
         return read_categories(cells, column)[1]
     if column.kind == "date":
@@ -171,11 +220,16 @@ class ParsedFile:
 
 
 def read_file(
-    entry: OwnData, role: str, needed: Collection[str], training: ParsedFile | None = None
+    entry: OwnData,
+    role: str,
+    needed: Collection[str],
+    training: ParsedFile | None = None,
+    backbone: bool = False,
 ) -> ParsedFile:
     """Read the entry's `file` and fit the schema, or its `test` or `target` by that schema.
 
-    `needed` may name columns that a task reads, which stay inputs whatever they look like.
+    `needed` may name columns that a task reads, which stay inputs whatever they look like. For a
+    `backbone`, free text and paths of photographs are inputs, and a folder is a column of paths.
     """
     source, stated = getattr(entry, role), entry.label if isinstance(entry.label, str) else None
     if training is None and isinstance(entry.label, IN_MEMORY) and not isinstance(source, tuple):
@@ -200,11 +254,18 @@ def read_file(
     are_classes = table.files is not None or "categorical" in map(entry.kinds.get, of_the_label)
     found = with_labels_only(fit_labels(cells, entry, are_classes), table)
     kinds = {name: kind for name, kind in entry.kinds.items() if name not in of_the_label}
-    return _fit(ParsedFile(table, schema, found), entry, kinds, needed)
+    if backbone and table.files is not None:
+        media.list_files(table, media.FOLDER_COLUMN)
+        kinds[media.FOLDER_COLUMN], table.files = "image", None
+    return _fit(ParsedFile(table, schema, found), entry, kinds, needed, backbone)
 
 
 def _fit(
-    file: ParsedFile, entry: OwnData, kinds: Mapping[str, Kind], needed: Collection[str]
+    file: ParsedFile,
+    entry: OwnData,
+    kinds: Mapping[str, Kind],
+    needed: Collection[str],
+    backbone: bool,
 ) -> ParsedFile:
     """Decide which columns of the training file are inputs, and fit the schema on them."""
     table = file.table
@@ -236,11 +297,11 @@ def _fit(
     unused = {name: why for name, why in aside.items() if name not in kept}
     unused |= dict.fromkeys(table.find(entry.drop).values(), "as asked")
     unused |= {name: why for name, why in splitting.items() if name not in kept}
-    fitted = _fit_columns(file, kinds, kept, unused, splitting, entry.split_by is None)
+    fitted = _fit_columns(file, kinds, kept, unused, splitting, entry.split_by is None, backbone)
 
     pixels: images.PixelScale | None
     if table.files is not None:
-        shape = images.common_shape(table.files, entry.image_size)
+        shape = images.common_shape(table, entry.image_size)
         pixels, array = images.read_images(table.files, shape, None, table.origin)
     elif table.array is not None:
         pixels, array = images.read_array(table)
@@ -264,6 +325,7 @@ def _fit_columns(
     unused: Mapping[str, str],
     splitting: Collection[str],
     finds_identifiers: bool,
+    backbone: bool,
 ) -> dict[str, inference.Fitted]:
     """Return the columns that are inputs. The others go to `left_out` and `identifiers`."""
     inputs: dict[str, inference.Fitted] = {}
@@ -279,14 +341,14 @@ def _fit_columns(
         cells, kind = file.table.take(name), kinds.get(name)
         fitted: inference.Fitted | LeftOut | None
         if name not in unused:
-            fitted = inference.fit_column(cells, kind, name in kept)
+            fitted = inference.fit_column(cells, kind, name in kept, backbone)
         else:  # Dropping an identifier does not make its rows independent, so it is still found.
             fitted = LeftOut("") if name in splitting else inference.as_left_out(cells, kind)
         if isinstance(fitted, tuple):
             inputs[name] = fitted
         else:
             leave_out(cells, fitted or LeftOut(""))
-        is_settled = isinstance(fitted, LeftOut) or name in kept
+        is_settled = isinstance(fitted, LeftOut) or name in kept or (fitted and fitted[0].media)
         if not is_settled and (doubt := inference.doubtful_identifier(cells)):
             doubtful.append((cells, doubt))
 
@@ -298,10 +360,14 @@ def _fit_columns(
     return inputs
 
 
+def is_missing(values: Values) -> NDArray[np.bool_]:
+    return np.asarray(values == "" if values.dtype == object else pd.isna(values))
+
+
 def some_columns(features: Features) -> list[Any]:
-    """Return all columns of a table, or up to 64 evenly spaced columns or pixels of an array."""
+    """Return a table's numbers and categories, or up to 64 evenly spaced columns of an array."""
     if isinstance(features, dict):
-        return list(features.values())
+        return [values for values in features.values() if values.dtype != object]
     flat = features.reshape(len(features), -1)
     sample = flat[:, :: flat.shape[1] // 64 + 1].T
     return list(sample.astype(np.float64)) if flat.dtype.kind in "biuf" else []
@@ -370,7 +436,9 @@ def _apply(file: ParsedFile, entry: OwnData, role: str, training: ParsedFile) ->
         lacking, extra = [name for name in schema.columns if name not in found], []
         shared = {*found.values(), *table.index}
         for name in [name for name in table.columns if name not in shared]:
-            if left_out := inference.as_left_out(table.take(name)):
+            # With a backbone, training would have read its text or its photographs.
+            left_out = inference.as_left_out(table.take(name))
+            if left_out and not (left_out.media and schema.media):
                 file.left_out[name] = left_out
             else:
                 extra.append(name)
@@ -382,6 +450,6 @@ def _apply(file: ParsedFile, entry: OwnData, role: str, training: ParsedFile) ->
             )
     file.features = schema.features(table)
     for name, values in file.features.items() if isinstance(file.features, dict) else ():
-        if pd.isna(values).all():
+        if is_missing(values).all():
             table.notes.append(f"{quoted(name)} has no value here, so the model cannot use it")
     return file

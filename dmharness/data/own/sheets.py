@@ -366,7 +366,8 @@ def _footer(table: RawTable, row: int, known: Expected) -> str:
     else:
         return ""
     # A known category is data, and so are a value that other rows have and a table's only row.
-    is_known = value_key(first) in map(value_key, known.get(name, ()))
+    categories = known.get(name, ())
+    is_known = categories is None or value_key(first) in map(value_key, categories)
     return "" if is_known or len(table) == 1 or table.rows_with({name: first}).sum() > 1 else what
 
 
@@ -390,7 +391,7 @@ def _units(table: RawTable, known: Expected) -> dict[str, str] | None:
         elif not any(map(str.isalpha, text)):
             return None
         # Beside units, a column of text may have a description, such as `yes/no`.
-        if text in known.get(name, ()) or table.rows_with({name: text}).sum() > 1:
+        if text in (known.get(name) or ()) or table.rows_with({name: text}).sum() > 1:
             return None
         is_a_record |= not _BRACKETED.fullmatch(text)
     # One word among numbers, beside others that could be values, is a stray cell of a record.

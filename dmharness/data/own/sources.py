@@ -49,6 +49,8 @@ def plain(given: Any) -> Any:
         return np.ma.filled(given.astype(np.result_type(given, np.float32)), np.nan)
     if isinstance(given, pd.DataFrame | pd.Series | np.ndarray | pa.Table):
         return given
+    if isinstance(given, list | tuple) and any(isinstance(c, str | os.PathLike) for c in given):
+        return pd.Series(given, dtype=object)  # numpy would pad every text to the longest.
     try:
         if not isinstance(given, ArrowStream | ArrowArray):
             return np.asarray(given)
@@ -68,6 +70,7 @@ def read_table(given: Any, options: ReadOptions, expected: Expected, role: str) 
             _check_path(given)
             with ExitStack() as stack:
                 table = _read_path(_unpacked(given, stack), options, expected)
+            table.folder = given.parent
         except _UNREADABLE as error:
             cause = tidy(getattr(error, "strerror", None) or error).rstrip(".")
             raise DataError(f"{tidy(given.name)} cannot be read: {cause}.") from None

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from dmharness.contracts.data import Rows
 from dmharness.data import partition
 from dmharness.data.names import listed, name_key, quoted
+from dmharness.data.own import media
 from dmharness.data.own.inference import FEW_VALUES, Evidence, distances
 from dmharness.data.own.schema import ParsedFile, some_columns
 from dmharness.data.own.table import RawColumn
@@ -132,7 +133,7 @@ def _target_rows(
 
 
 def _overlap(file: ParsedFile) -> str:
-    names = " or ".join(map(quoted, file.identifiers))
+    names = " or ".join(map(quoted, [*file.identifiers, *file.schema.media]))
     return "are copies of training rows" + (f" or share their {names}" if names else "")
 
 
@@ -156,17 +157,22 @@ def _unseen(file: ParsedFile, leaks: Mapping[str, Mask], notes: list[str]) -> In
 def _entities(files: Files, notes: list[str]) -> dict[str, Integers]:
     """Number the entity of each row of each file. Return nothing if every row stands alone.
 
-    Two rows are of one entity if a chain of shared identifiers and copies connects them.
+    Two rows are of one entity if a chain of shared identifiers, media and copies connects them.
     """
     source, every = files["file"], list(files.values())
     count, ends = len(source.table), np.cumsum([len(file.table) for file in every])
     # A column of `split_by` has no evidence of its own, and `kinds` or a task may keep it.
     evidence = {name: why.evidence for name, why in source.left_out.items() if why.evidence}
     evidence = {name: evidence.get(name, "stated") for name in source.identifiers}
-    links = {name: _identifier_codes(name, evidence[name] == "stated", every) for name in evidence}
-    links = {n: c for n, c in links.items() if np.bincount(c[c >= 0], minlength=1).max() > 1}
-    copied = _copy_codes(files, ends)
-    if not links and copied is None:
+    links = {name: _identifier_codes(name, evidence[name], every) for name in evidence}
+    links = {name: codes for name, codes in links.items() if _any_repeats(codes)}
+    contents = {
+        name: np.concatenate([media.contents(file.features[name], column) for file in every])
+        for name, column in source.schema.columns.items()
+        if column.media
+    }
+    copied, repeats = _copy_codes(files, contents, ends), _repeated_media(contents, notes)
+    if not links and not repeats and copied is None:
         return {}
 
     entities, names = np.arange(ends[-1]), list[str]()
@@ -193,10 +199,41 @@ def _entities(files: Files, notes: list[str]) -> dict[str, Integers]:
     if names:
         found = f"They form {len(np.unique(entities[:count])):,} entities"
         notes.append(f"Rows that share a value of {listed(names)} stay in one split. {found}.")
+    for name, codes in repeats.items():
+        joined = _joined(entities, codes)
+        # An entity that was stated may be large already, so only its growth counts.
+        largest, before = (np.bincount(each[:count]).max() for each in (joined, entities))
+        if largest > max(LARGEST_ENTITY * count, before):
+            cause = f"that would tie {largest / count:.0%} of the rows together"
+            notes.append(f"Rows that repeat their {name} may fall in any split, since {cause}.")
+        else:
+            entities, rows = joined, counted(int((codes >= 0).sum()), "row")
+            notes.append(f"Rows that repeat their {name} stay in one split. That concerns {rows}.")
     if copied is not None:
         rows = counted(int((copied >= 0).sum()), "row")
         notes.append(f"Copies of a row stay in one split. That concerns {rows}.")
     return dict(zip(files, np.split(entities, ends[:-1]), strict=True))
+
+
+def _any_repeats(codes: Integers) -> bool:
+    return bool(np.bincount(codes[codes >= 0], minlength=1).max() > 1)
+
+
+def _repeated_media(contents: dict[str, NDArray[Any]], notes: list[str]) -> dict[str, Integers]:
+    """Number the texts and photographs that repeat, under their columns' names. Others get -1."""
+    repeats = {}
+    for columns, codes in media.repeats(contents).items() if contents else ():
+        name = " and ".join(map(quoted, columns))
+        counts = np.where(codes < 0, 0, np.bincount(codes + 1)[codes + 1])
+        # New data will have its share of a stock phrase or a placeholder, but no other repeat.
+        common = counts > max(SHARE_OF_A_MODE * len(codes), FEW_VALUES)
+        common &= 2 * len(np.unique(codes[common])) <= len(np.unique(codes[~common]))
+        if common.any():
+            rows = counted(int(common.sum()), "row")
+            notes.append(f"{rows} have a very common {name}, and may fall in any split.")
+        if (tied := (counts > 1) & ~common).any():
+            repeats[name] = np.where(tied, codes, -1)
+    return repeats
 
 
 def _joined(entities: Integers, codes: Integers) -> Integers:
@@ -209,8 +246,9 @@ def _joined(entities: Integers, codes: Integers) -> Integers:
     return np.asarray(csgraph.connected_components(graph, directed=False)[1][entities], np.int64)
 
 
-def _identifier_codes(name: str, is_stated: bool, files: Sequence[ParsedFile]) -> Integers:
+def _identifier_codes(name: str, evidence: Evidence, files: Sequence[ParsedFile]) -> Integers:
     """Number the values of an identifier in the rows of all files. A row without one gets -1."""
+    is_stated = evidence == "stated"
     columns, nothing = (
         [file.identifiers.get(name) for file in files],
         pa.nulls(0, pa.large_string()),
@@ -224,7 +262,9 @@ def _identifier_codes(name: str, is_stated: bool, files: Sequence[ParsedFile]) -
     ]
     # Where nearly every row has a value of its own, another file may number its rows anew.
     own = codes[0][codes[0] >= 0]
-    if not is_stated and len(files) > 1 and len(np.unique(own)) > 0.9 * len(own):
+    # Texts and photographs cannot show who resembles whom, so a name for a person is believed.
+    is_sure = is_stated or (evidence == "person" and not some_columns(files[0].features))
+    if not is_sure and len(files) > 1 and len(np.unique(own)) > 0.9 * len(own):
         for index, file in enumerate(files[1:], start=1):
             if not _namesakes_are_alike(files[0], codes[0], file, codes[index]):
                 codes[index] = np.where(codes[index] < 0, -1, codes[index] + index * len(numbered))
@@ -259,7 +299,9 @@ def _namesakes_are_alike(source: ParsedFile, codes: Integers, other: ParsedFile,
     return bool(len(rows) < FEW_VALUES or by_row.sum() > 4 * np.linalg.norm(by_row))
 
 
-def _copy_codes(files: Files, ends: Integers) -> Integers | None:
+def _copy_codes(
+    files: Files, contents: Mapping[str, NDArray[Any]], ends: Integers
+) -> Integers | None:
     """Give each row a number that its copies share, or -1. Return None if no row has a copy.
 
     Oversampling or a double export makes copies. Rows of a few coarse columns are also equal by
@@ -275,7 +317,14 @@ def _copy_codes(files: Files, ends: Integers) -> Integers | None:
     parts: list[Any] = [file.features for file in files.values()]
     every: Any
     if names := sorted(files["file"].schema.columns):
-        every = [stacked([each[name] for each in parts]) for name in names]
+        if len(names) == len(contents):
+            return None
+        every = [
+            pd.Categorical(contents[name])
+            if name in contents
+            else stacked([p[name] for p in parts])
+            for name in names
+        ]
         weighed, compared = len(every) <= MOST_COLUMNS_WEIGHED, every
     else:
         flat = stacked(parts).reshape(ends[-1], -1)

@@ -1,5 +1,6 @@
 """A table as its file has it, before its cells are parsed as numbers, dates or categories."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,9 +25,14 @@ from dmharness.data.partition import Integers, Mask
 from dmharness.errors import DataError
 
 Floats = NDArray[np.float64]
-Values = Floats | pd.Categorical
-Expected = Mapping[str, Sequence[str]]
-"""The columns that a file should have, each with the categories that it is known to have."""
+Strings = NDArray[Any]
+Values = Floats | pd.Categorical | Strings
+Media = Literal["image", "text"]
+Expected = Mapping[str, Sequence[str] | None]
+"""The columns that a file should have, each with the categories that it is known to have.
+
+A column of free text or of paths has None, since any cell may be one of its values.
+"""
 
 # Each limit is checked before the memory that it guards is allocated.
 MAX_ROWS = 10_000_000
@@ -76,7 +82,7 @@ class Habits:
 class ColumnSchema:
     """What the training file showed of a column. The column is read by it in every other file."""
 
-    kind: Literal["numeric", "categorical", "date"]
+    kind: Literal["numeric", "categorical", "date"] | Media
     unit: str = ""
     low: float = -np.inf
     high: float = np.inf
@@ -89,6 +95,11 @@ class ColumnSchema:
     categories: Sequence[str] = ()
     exact: bool = False
     """Whether some of its categories differ only in spelling, like `AA` and `aa`."""
+
+    @property
+    def media(self) -> Media | None:
+        """Its kind, if a backbone reads it."""
+        return self.kind if self.kind == "image" or self.kind == "text" else None
 
     def holds(self, values: Floats, margin: float = 0.0) -> bool:
         """Return whether the median of these values lies in the column's range."""
@@ -124,6 +135,8 @@ class RawTable:
     """The columns that are a DataFrame's named index."""
     array: NDArray[Any] | None = None
     files: list[Path] | None = None
+    folder: Path = Path()
+    """Where the paths in its cells start from."""
     misfits: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """The shapes of the arrays in an .npz file that are neither the features nor a column."""
 
@@ -291,6 +304,8 @@ def _text(cell: Any, decimal: str) -> str | None:
         # The fourth decimal keeps 1.234 from passing for a thousand.
         text = re.sub(r"^(-?[1-9]\d{0,2}\.\d{3})$", r"\g<1>0", str(cell).removesuffix(".0"))
         return text.replace(".", decimal)
+    if isinstance(cell, str | os.PathLike):  # Free text and paths must stay as they are written.
+        return str(cell).encode(errors="ignore").decode()
     return cell.isoformat() if isinstance(cell, date) else tidy(cell)
 
 
