@@ -78,14 +78,15 @@ def fit_preprocessor(
         return _fit_table(features, labels, sample)
     others = features.loc[:, [str(name) not in vectors for name in features]]
     table = _fit_table(others, labels, sample) if (others.nunique(dropna=False) > 1).any() else None
-    centre, scale = np.hstack([_centre_and_scale(each, sample) for each in vectors.values()])
-    arrays = {**(table.arrays if table else {}), "vector_centre": centre, "vector_scale": scale}
+    unchanged = np.array([[0], [1]], np.float32).repeat(table.shape[0] if table else 0, 1)
+    mean, deviation = np.hstack([unchanged, *(_moments(each, sample) for each in vectors.values())])
+    arrays = {**(table.arrays if table else {}), "mean": mean, "deviation": deviation}
     widths = {name: each.matrix.shape[1] for name, each in vectors.items()}
     return VectorPreprocessor(arrays, table.columns if table else {}, widths)
 
 
-def _centre_and_scale(vectors: Vectors, sample: Positions) -> NDArray[np.float32]:
-    """Return both as [2, width]. All share one scale, which keeps distances in proportion."""
+def _moments(vectors: Vectors, sample: Positions) -> NDArray[np.float32]:
+    """Return the means and one deviation for all, which keeps distances in proportion."""
     known, width = sample[~vectors.isna()[sample]], vectors.matrix.shape[1]
     mean, squares = np.zeros(width), 0.0
     for block in blocks(len(known), width):
@@ -94,8 +95,8 @@ def _centre_and_scale(vectors: Vectors, sample: Positions) -> NDArray[np.float32
         squares += np.square(values).sum() / len(known)
     variance = squares - mean @ mean
     # Vectors that are all the same, but for rounding, have taught the model nothing.
-    scale = VECTOR_LENGTH / math.sqrt(variance) if variance > 1e-10 * squares else 0.0
-    return np.array([mean, np.full(width, scale)], np.float32)
+    deviation = math.sqrt(variance) / VECTOR_LENGTH if variance > 1e-10 * squares else np.inf
+    return np.array([mean, np.full(width, deviation)], np.float32)
 
 
 def _fit_array(features: NDArray[Any], sample: Positions) -> ArrayPreprocessor:

@@ -161,11 +161,11 @@ class TablePreprocessor(Preprocessor):
 
 
 @dataclass(frozen=True, eq=False)
-class VectorPreprocessor(Preprocessor):
-    """Encodes a table that has columns of `Vectors`. Its other columns come first, as `table` says.
+class VectorPreprocessor(ArrayPreprocessor):
+    """Makes one array of a table that has columns of `Vectors`, and standardises that.
 
-    Each vector stays one dense block, from which `vector_centre` is subtracted, and which is then
-    multiplied by its column's `vector_scale`. A missing vector takes the centre.
+    The other columns come first, as `table` encodes them. Each vector follows as one dense block,
+    with one `deviation` throughout. A missing vector takes the `mean`.
     """
 
     columns: Mapping[str, tuple[str, ...] | None]
@@ -179,7 +179,7 @@ class VectorPreprocessor(Preprocessor):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (len(self.arrays["vector_centre"]) + (self.table.shape[0] if self.table else 0),)
+        return tuple(self.arrays["mean"].shape)
 
     def reader(self, features: Features) -> Reader:
         table = features if isinstance(features, pd.DataFrame) else pd.DataFrame()
@@ -192,9 +192,9 @@ class VectorPreprocessor(Preprocessor):
 
     def expand(self, values: Any, library: ModuleType = np) -> Any:
         vectors = library.asarray(values[:, len(self.columns) :], dtype=library.float32)
-        centred = library.nan_to_num(vectors - self.arrays["vector_centre"])
         parts = [self.table.expand(values[:, : len(self.columns)], library)] if self.table else []
-        return library.concatenate([*parts, centred * self.arrays["vector_scale"]], 1)
+        centred = library.concatenate([*parts, vectors], 1) - self.arrays["mean"]
+        return library.where(library.isnan(centred), 0, centred / self.arrays["deviation"])
 
 
 def vector_columns(frame: pd.DataFrame) -> dict[str, Vectors]:
