@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
+from dmharness.contracts.model import published_name
 from dmharness.discovery import describe_failure
 from dmharness.errors import UserError
 from dmharness.records import BackboneRecord
@@ -50,7 +51,7 @@ class Checkpoint:
 
     @property
     def record(self) -> BackboneRecord:
-        return BackboneRecord(name=self.name, revision=self.revision)
+        return BackboneRecord(name=published_name(self.name), revision=self.revision)
 
     def settings(self, file: str) -> Any:
         """Return the content of one of its JSON files, or an empty mapping if there is none."""

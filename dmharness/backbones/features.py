@@ -146,8 +146,10 @@ class Embedder:
     ) -> Iterator[tuple[list[int], Matrix]]:
         if not items:
             return
+        tower = self._towers[modality]
+        tower.load()  # Loading would spoil the estimate of the time left.
         with _progress(self._console, self.checkpoint.name, len(items)) as advance:
-            for positions, features in self._towers[modality].batches(items):
+            for positions, features in tower.batches(items):
                 yield positions, features
                 advance(len(positions))
 

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -27,16 +26,18 @@ class FrozenTower:
     def __init__(self, checkpoint: Checkpoint, modality: Modality, device: torch.device) -> None:
         self.checkpoint, self.modality, self.device = checkpoint, modality, device
         self.batch_size = BATCH_ON_A_CPU if device.type == "cpu" else BATCH_ON_A_GPU
+        self._tower: Tower | None = None
 
-    @cached_property
-    def _tower(self) -> Tower:
-        # This layout makes convolutions about a quarter faster on a CPU.
-        layout: Any = {"memory_format": torch.channels_last}
-        return load_tower(self.checkpoint, self.modality).to(self.device, **layout)
+    def load(self) -> Tower:
+        if self._tower is None:
+            # This layout makes convolutions about a quarter faster on a CPU.
+            layout: Any = {"memory_format": torch.channels_last}
+            self._tower = load_tower(self.checkpoint, self.modality).to(self.device, **layout)
+        return self._tower
 
     def batches(self, items: Sequence[str]) -> Iterator[tuple[list[int], NDArray[np.float32]]]:
         """Yield the positions of some of the items with their features, until all have come."""
-        order, size, tower = list(range(len(items))), self.batch_size, self._tower
+        order, size, tower = list(range(len(items))), self.batch_size, self.load()
         if self.modality == "text":
             # Texts of one length need no padding. The longest go first, in case memory runs out.
             order.sort(key=lambda position: -len(items[position]))
@@ -62,7 +63,7 @@ class FrozenTower:
         before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
         try:
             with torch.inference_mode():
-                output = self._tower({name: each.to(self.device) for name, each in inputs.items()})
+                output = self.load()({name: each.to(self.device) for name, each in inputs.items()})
         finally:
             convolutions.fp32_precision = before
         if not output.isfinite().all():

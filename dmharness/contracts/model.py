@@ -1,14 +1,16 @@
 """The model contract: a family of networks, to which the engine adds the latent and the head."""
 
 import inspect
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import PurePath
 from typing import Annotated, ClassVar
 
 import torch
-from pydantic import Field
+from pydantic import BeforeValidator, Field, PlainSerializer
 from torch import Tensor, nn
 from torch.func import functional_call
 
@@ -20,6 +22,19 @@ ENCODER_ATTRIBUTE = "dmharness_encoder"
 
 # The limit is far above real use, so that a slip is refused before it asks for terabytes.
 Width = Annotated[int, Field(gt=0, le=65_536)]
+
+
+def published_name(backbone: str | os.PathLike[str]) -> str:
+    """Return a backbone's name for results, which get published and so hold no absolute path."""
+    return PurePath(backbone).name if os.path.isabs(backbone) else os.fspath(backbone)
+
+
+BackboneName = Annotated[
+    str,
+    Field(min_length=1),
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+    PlainSerializer(published_name, when_used="json"),
+]
 
 
 @dataclass(frozen=True)
@@ -53,7 +68,7 @@ class Model(nn.Module, ABC):
         """The name of a model. Without it, `cnn` for images and `mlp` for anything else."""
         encoder: str | None = None
         """The name of your own torch module, in place of a `family`."""
-        backbone: Annotated[str, Field(min_length=1)] | None = None
+        backbone: BackboneName | None = None
         """A pretrained model that turns photographs or text into the network's inputs: its name
         on the Hugging Face Hub, as in `facebook/dinov2-small`, or a folder."""
         latent: Width = 32

@@ -36,14 +36,14 @@ class SavedBackbone:
         return table
 
 
-def with_backbone_folder(packed: bytes, spec_folder: Path, home: Path) -> bytes:
+def with_backbone_folder(packed: bytes, folder: Path, home: Path) -> bytes:
     """Tell a packed model, which will be saved in `home`, where its backbone is now.
 
     The stored run does not hold that, because it stays valid when the project moves.
     """
     model = Stored.unpack(packed)
     if (stored := model.description.get("backbone")) and stored["is_local"]:
-        folder = checkpoints.as_folder(stored["name"], spec_folder).resolve()
+        folder = folder.resolve()
         # A relative path survives a move of the whole project, but cannot leave its drive.
         with suppress(ValueError):
             folder = folder.relative_to(home.resolve(), walk_up=True)

@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 
 from dmharness import records
-from dmharness.backbones.checkpoints import LIBRARIES
+from dmharness.backbones.checkpoints import LIBRARIES, as_folder
+from dmharness.contracts.model import published_name
 from dmharness.contracts.task import Problem, Split
 from dmharness.data.files import LoadedDataset, load_datasets
 from dmharness.data.names import listed
@@ -103,7 +104,7 @@ def _record(cell: Cell, **fields: Any) -> CellRecord:
 def _line(cell: Cell, label: str, role: Role, seed: int) -> Line:
     table = cell.table
     where = {"task": table.task.name, "dataset": table.dataset.name, "site": table.site}
-    where[records.BACKBONE_COLUMN] = table.model.values.backbone or ""
+    where[records.BACKBONE_COLUMN] = published_name(table.model.values.backbone or "")
     return {"table": table.name, **where, "method": label, "role": role, "seed": seed}
 
 
@@ -333,10 +334,10 @@ class ResultsWriter:
         count = int(record.saved.get("members", min(self.spec.seeds, cell.table.folds)))
         (key,) = run_keys(Stack(cell, (first,), members=(first,) * count))
         packed, table = store.model(self.keys[name], key), cell.table
-        if not (packed and table.model.values.backbone):
+        if not (packed and (backbone := table.model.values.backbone)):
             return packed
         home = self.folder / output.MODELS_FOLDER / table.name
-        return with_backbone_folder(packed, table.spec_folder, home)
+        return with_backbone_folder(packed, as_folder(backbone, table.spec_folder), home)
 
     def _note(self, loaded: Mapping[str, LoadedDataset]) -> None:
         for name, dataset in loaded.items():
@@ -397,7 +398,7 @@ class ResultsWriter:
             seed=self.spec.seed,
             seeds=self.spec.seeds,
             trials=self.spec.trials,
-            spec=self.spec.model_dump(mode="json", exclude_none=True),
+            spec=_published(self.spec),
             tables=[
                 table.model_copy(update={"cells": cells[name], "report": reports[table.task]})
                 for name, table in self.tables.items()
@@ -409,6 +410,17 @@ class ResultsWriter:
             precision=precision,
             trials_per_stack=TRIALS_PER_STACK,
         )
+
+
+def _published(spec: Spec) -> dict[str, Any]:
+    """Return the spec for the manifest, without the absolute path of any backbone."""
+    written = spec.model_dump(mode="json", exclude_none=True)
+    for model in (entry["model"] for entry in (written, *written["tasks"])):
+        if isinstance(names := model.get("backbone"), list):
+            model["backbone"] = [name and published_name(name) for name in names]
+        elif names:
+            model["backbone"] = published_name(names)
+    return written
 
 
 def _plugins(cells: Sequence[Cell], registry: Registry) -> dict[str, str]:

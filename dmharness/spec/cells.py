@@ -260,7 +260,9 @@ class Cell:
 
 def table_identity(table: Table) -> str:
     """Return text that is equal for two tables only if they would train the same models."""
-    return json.dumps(_settings(table), sort_keys=True)
+    # The settings hold only the last part of a backbone's absolute path.
+    whole = {"model.backbone": table.model.values.backbone}
+    return json.dumps(_settings(table) | whole, sort_keys=True)
 
 
 def table_names(tables: Sequence[Table]) -> list[str]:

@@ -21,7 +21,6 @@ from dmharness.execution.runner import Run
 
 
 def spec_of(task, backbone, methods=("erm",), **more):
-    backbone = [*map(str, backbone)] if isinstance(backbone, list) else backbone and str(backbone)
     tasks = [{"task": "calibration", **task, "model": {"backbone": backbone}}]
     quick = {"seeds": 1, "trials": 0, "rivals": False, "train": {"steps": 40}}
     return {"methods": [*methods], "tasks": tasks, **quick, **more}
@@ -70,6 +69,15 @@ def stacks(monkeypatch):
     return lambda: sum(seen.pop() for _ in range(len(seen)))
 
 
+@pytest.fixture
+def recommend(monkeypatch):
+    def recommend(method):
+        chosen = property(lambda standings: standings.table.finished(method))
+        monkeypatch.setattr("dmharness.reporting.standings.Standings.recommended", chosen)
+
+    return recommend
+
+
 def saved(tmp_path):
     (folder,) = tmp_path.glob("out/models/*/")
     return folder
@@ -104,27 +112,32 @@ def test_a_folder_of_photographs_from_spec_to_prediction(run, copy_of, photograp
         dmharness.load(saved(tmp_path), backbone=copy_of("clip"))
 
 
-def test_fairness_on_a_column_of_paths(run, tiny, photographs, tmp_path):
+def test_fairness_on_a_column_of_paths(run, recommend, tiny, photographs, tmp_path):
     files = sorted(photographs.glob("*/*"))
     frame = pd.DataFrame({"photo": map(str, files), "colour": [f.parent.name for f in files]})
-    frame.assign(sex=["f", "m"] * 60).to_csv(tmp_path / "people.csv", index=False)
+    frame["sex"] = ["f", "m"] * 60
+    frame.to_csv(tmp_path / "people.csv", index=False)
     dataset = {"file": str(tmp_path / "people.csv"), "label": "colour"}
-    results = run(spec_of({"task": "fairness", "dataset": dataset}, tiny / "vit", ["mmd"]))
+    recommend(row := "mmd+group-thresholds")
+    results = run(spec_of({"task": "fairness", "dataset": dataset}, tiny / "vit", [row]))
     assert set(results["status"]) == {"ok"}
     assert set(results["inputs"].dropna()) == {16}
+    assert set(results["backbone"]) == {"vit"}
+    assert str(tiny) not in (tmp_path / "out/manifest.json").read_text()
     model = dmharness.load(saved(tmp_path))
-    assert model.columns == ("photo",)
+    assert model.columns == ("photo", "sex")
     with warnings.catch_warnings(action="ignore", category=PredictionWarning):
         assert (model.predict(frame) == frame["colour"]).all()
 
 
 @pytest.mark.parametrize("method", ["erm", "boosted-trees", "logistic-regression"])
-def test_text_beside_numbers_predicts_as_it_was_tested(run, tiny, table, tmp_path, method):
+def test_text_beside_numbers_predicts_as_it_was_tested(
+    run, recommend, tiny, table, tmp_path, method
+):
     test = table[240:].reset_index(drop=True)
     dataset = {"file": table[:240], "test": test, "label": "liked"}
-    # After one tiny step, the network loses to any estimator.
-    train = {"steps": 1, "learning_rate": 1e-9}
-    run(spec_of({"dataset": dataset}, tiny / "bert", [method], train=train))
+    recommend(method)
+    run(spec_of({"dataset": dataset}, tiny / "bert", [method], train={"steps": 10}))
     model = dmharness.load(saved(tmp_path))
     assert model.provenance["method"] == method
     assert set(model.columns) == {"review", "age", "sex"}
