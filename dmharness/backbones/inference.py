@@ -58,7 +58,7 @@ class FrozenTower:
                 yield part, self._features(ahead.popleft().result())
 
     def _features(self, inputs: Inputs) -> NDArray[np.float32]:
-        convolutions: Any = torch.backends.cudnn.conv
+        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
         # A GPU's convolutions keep three digits by default, and all devices share one cache.
         before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
         try:

@@ -19,7 +19,7 @@ from dmharness.errors import UserError
 
 Inputs = Mapping[str, Tensor]
 
-SAFELY = {"trust_remote_code": False, "local_files_only": True}
+SAFELY: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 USUAL_TOKENS = 512
 """The length at which a text is cut if the model states no limit."""
 NO_LIMIT = 1_000_000
@@ -41,8 +41,10 @@ class Tower(nn.Module, ABC):
         # transformers fills missing weights with random numbers. Classifiers often lack a pooler.
         missing = sorted(report["missing_keys"])
         self.has_pooler = not any("pooler" in key for key in missing)
-        if needed := [key for key in missing if "pooler" not in key and "mask_token" not in key]:
+        unused = ("pooler", "mask_token", "decoder.")
+        if needed := [key for key in missing if not any(part in key for part in unused)]:
             raise checkpoint.error(f"lacks {len(needed)} of its weights, such as {needed[0]}")
+        self.has_decoder = hasattr(self.network, "decoder")
         towers = ("get_image_features", "get_text_features")
         self.is_dual = all(hasattr(self.network, name) for name in towers)
         """Whether it has a tower for images and one for text, as CLIP does."""
@@ -61,8 +63,9 @@ class ImageTower(Tower):
         from transformers import AutoImageProcessor
 
         super().__init__(checkpoint)
-        if not self.is_dual and self.network.main_input_name != "pixel_values":
-            raise checkpoint.error("is not a model of images")
+        reads_pixels = self.is_dual or self.network.main_input_name == "pixel_values"
+        if self.has_decoder or not reads_pixels:
+            raise checkpoint.error("is not an encoder of images")
         self._processor = AutoImageProcessor.from_pretrained(checkpoint.folder, **SAFELY)
         self._has_class_token = any("cls_token" in name for name in self.network.state_dict())
         # A masked autoencoder would hide most of each image at random.
@@ -113,7 +116,7 @@ class TextTower(Tower):
         config = self.network.config.get_text_config()
         if not self.is_dual and self.network.main_input_name != "input_ids":
             raise checkpoint.error("is not a model of text")
-        if self.network.config.is_encoder_decoder:
+        if self.has_decoder:
             self.network = self.network.get_encoder()
         self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, **SAFELY)
         self._tokenizer.padding_side = "right"
@@ -122,7 +125,9 @@ class TextTower(Tower):
 
         own = checkpoint.settings("sentence_bert_config.json")
         limits = [own.get("max_seq_length") or self._tokenizer.model_max_length]
-        limits.append(getattr(config, "max_position_embeddings", None) or NO_LIMIT)
+        # RoBERTa numbers its positions from after the padding token's.
+        first = getattr(getattr(self.network, "embeddings", None), "padding_idx", -1) + 1
+        limits.append((getattr(config, "max_position_embeddings", None) or 0) - first)
         self._tokens = min((each for each in limits if 0 < each < NO_LIMIT), default=USUAL_TOKENS)
         self._lower_case = own.get("do_lower_case", False)
         usage = checkpoint.settings("config_sentence_transformers.json")
@@ -152,15 +157,14 @@ class TextTower(Tower):
         return dict(inputs)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        features: Tensor
         if self.is_dual:
-            features = self.network.get_text_features(**inputs).pooler_output
+            features: Tensor = self.network.get_text_features(**inputs).pooler_output
             return features
         hidden = self.network(**inputs).last_hidden_state
         mask = inputs["attention_mask"][:, :, None].to(hidden.dtype)
         pooled = [POOLINGS[name](hidden, mask) for name in self._poolings]
-        features = self.projection(torch.cat(pooled, 1))
-        return features
+        projected: Tensor = self.projection(torch.cat(pooled, 1))
+        return projected
 
 
 def _poolings(settings: Mapping[str, Any]) -> list[str]:

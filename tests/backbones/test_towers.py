@@ -105,6 +105,22 @@ def test_text_is_pooled_as_the_model_says(embedder, copy_of, reviews, settings, 
     assert_same_directions(embedder(folder).computed("text", texts), [*expected])
 
 
+@pytest.mark.parametrize("kind", ["roberta", "t5"])
+def test_other_encoders_of_text(embedder, copy_of, kind):
+    sizes = {"vocab_size": 17, "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    if kind == "roberta":
+        config = hf.RobertaConfig(max_position_embeddings=21, pad_token_id=0, **sizes)
+        model, limit = hf.RobertaModel(config, add_pooling_layer=False), 20
+    else:
+        model, limit = hf.T5EncoderModel(hf.T5Config(d_ff=8, **sizes)), 512
+    names = {"model_input_names": ["input_ids", "attention_mask"]}
+    model.eval().save_pretrained(folder := copy_of("bert", {"tokenizer_config.json": names}))
+    tokenizer, texts = hf.AutoTokenizer.from_pretrained(folder), ["good", "very bad " * 300]
+    inputs = (tokenizer(t, return_tensors="pt", truncation=True, max_length=limit) for t in texts)
+    expected = [model(**each)[0][0].mean(0) for each in inputs]
+    assert_same_directions(embedder(folder).computed("text", texts), expected)
+
+
 def test_a_dense_module_follows_the_pooling(embedder, copy_of, reviews):
     dense = {"in_features": 16, "out_features": 5, "bias": True}
     dense["activation_function"] = "torch.nn.modules.activation.Tanh"
