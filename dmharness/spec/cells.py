@@ -33,6 +33,8 @@ MAX_LENGTH = 120
 MOST_FOLDS = 10
 MOST_VALUES_FOR_A_RIVAL = 50_000_000
 """On more encoded values than this, an estimator is no longer cheap enough to run unasked."""
+MOST_FEATURES_FOR_TREES, MOST_FEATURES_FOR_A_LINEAR_RIVAL = 5_000_000, 500_000_000
+"""The same for a backbone's dense features, on which trees are about a hundred times slower."""
 
 
 @dataclass(frozen=True)
@@ -177,7 +179,11 @@ class Cell:
         if self.listed or not self.parts_of(Estimator) or not (data.input_shape and data.rows):
             return ""
         values = data.rows * data.input_shape[0] * max(1, (data.classes or 0) - 1)
-        if len(data.input_shape) == 1 and values <= MOST_VALUES_FOR_A_RIVAL:
+        most = MOST_VALUES_FOR_A_RIVAL
+        if self.table.model.values.backbone:
+            is_trees = self.parts_of(Estimator)[0].plugin.reads_columns
+            most = MOST_FEATURES_FOR_TREES if is_trees else MOST_FEATURES_FOR_A_LINEAR_RIVAL
+        if len(data.input_shape) == 1 and values <= most:
             return ""
         return f"{self.label} would be slow on this data, so it runs only if the spec lists it"
 

@@ -44,7 +44,9 @@ class OwnDatasets:
 
     def _new_name(self, entry: OwnData) -> str:
         file = entry.file if isinstance(entry.file, Path) else Path()
-        stem = entry.name or (Path(file.stem) if file.suffix.lower() in COMPRESSED else file).stem
+        whole = file.stem if file.suffix.lower() in COMPRESSED else file.name
+        # What `Path.stem` makes of leading dots depends on the version of Python.
+        stem = entry.name or whole.rpartition(".")[0] or whole
         letters = "".join(
             c for c in unicodedata.normalize("NFKD", stem) if not unicodedata.combining(c)
         )
