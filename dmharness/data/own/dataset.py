@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dmharness.contracts.data import Data, Dataset, Domain
+from dmharness.contracts.data import Data, Dataset
 from dmharness.data.digests import file_digest
 from dmharness.data.names import absent, name_key, quoted, tidy
 from dmharness.data.own.categories import is_boolean
@@ -49,14 +49,21 @@ class OwnDataset(Dataset):
         lines = [line for role, file in files.items() for line in _described(file, role == "file")]
 
         notes: list[str] = []
-        source, rows = files["file"], split(files, entry.test_fraction or TEST_FRACTION, notes)
+        source = files["file"]
+        first, *others = split(files, entry.test_fraction or TEST_FRACTION, notes)
         self.summary = "\n".join([*lines, *notes])
         left_out = {name: why.reason for name, why in source.left_out.items()}
         self.record = {"files": _file_records(given), "left_out": left_out, "notes": notes}
-        target = Domain("target", *rows["target"]) if "target" in rows else None
-        domain = Domain("source" if target else "all", *rows["file"], *rows.get("test", ()))
-        reading, media = source.schema.stored(), source.schema.media
-        return Data(source.labels.classes, domain, target, reading=reading, media=media)
+        target, schema = others.pop() if "target" in files else None, source.schema
+        return Data(
+            source.labels.classes,
+            first,
+            target,
+            tuple(others),
+            reading=schema.stored(),
+            media=schema.media,
+            is_scores=schema.scores is not None,
+        )
 
 
 _entries = WeakKeyDictionary[type[OwnDataset], tuple[OwnData, Collection[str], bool]]()
@@ -116,7 +123,10 @@ def _check_keys_have_an_effect(
         "first_year": (has_dates, "no column is read as dates"),
         "image_size": (is_a_folder and not backbone, no_size),
         "label": (not is_a_folder, "the subfolders are the classes"),
-        "test_fraction": (files.keys() != {"file", "test"}, "`test` gives the test rows"),
+        "test_fraction": (
+            files.keys() != {"file", "test"} or entry.domain,
+            "`test` gives the test rows",
+        ),
     }
     for key, (has_an_effect, cause) in conditions.items():
         if not has_an_effect and getattr(entry, key) is not None:
@@ -131,6 +141,10 @@ def _described(file: ParsedFile, with_columns: bool) -> list[str]:
         lines += _column_lines({name: _kind(file.schema.columns[name], v) for name, v in inputs})
     else:
         size = f"of the shape {list(file.features.shape[1:])}"
+    if (scores := file.schema.scores) and (known := file.labels.known).any():
+        # Scores that were matched with the wrong classes show here, as no better than chance.
+        agree = np.argmax(np.asarray(file.features), 1)[known] == file.labels.values[known]
+        lines.append(f"{scores.kind}: the label has the highest in {agree.mean():.1%} of the rows")
     lines += _column_lines({name: f"left out, {why.reason}" for name, why in file.left_out.items()})
     heading = f"{file.table.origin}: {counted(len(file.table), 'row')} {size}"
     return [heading, *(f"  {line}" for line in [*lines, *file.table.notes] if line)]

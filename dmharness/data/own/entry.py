@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from dmharness.contracts.options import Options
+from dmharness.data.names import name_key
 from dmharness.errors import suggest
 
 
@@ -165,6 +166,12 @@ class OwnData(ReadOptions):
     """A column of dates or numbers. The latest rows are tested on, and those before validate."""
     weights: Text | None = None
     """A column of positive numbers, by which the rows count in training and in every metric."""
+    domain: Text | None = None
+    """A column that names each row's domain, such as its hospital. It is no input."""
+    logits: Texts | None = None
+    """The scores of your own model: an array of an .npz file, or a column for each class."""
+    probabilities: Texts | None = None
+    """As `logits`, for scores that sum to 1. A single column is that of the positive class."""
     positive: Text | None = None
     regression: bool | None = None
     test_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -186,9 +193,32 @@ class OwnData(ReadOptions):
             raise ValueError(f"'{self.label}' is the label, so it cannot also be the `weights`")
         return self
 
+    @model_validator(mode="after")
+    def _refuse_keys_that_conflict(self) -> "OwnData":
+        rivals = [("domain", "target"), ("logits", "probabilities")]
+        for scores in ("logits", "probabilities"):
+            rivals += [(scores, "features"), *([(scores, "regression")] if self.regression else [])]
+            if getattr(self, scores) == ():
+                raise ValueError(f"`{scores}` must name an array or some columns")
+        for first, second in rivals:
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise ValueError(f"`{first}` and `{second}` exclude each other. Remove one")
+        for key in ("label", "split_by", "time", "weights") if self.domain is not None else ():
+            named = getattr(self, key)
+            for name in named if isinstance(named, tuple) else [named]:
+                if isinstance(name, str) and name_key(name) == name_key(self.domain):
+                    raise ValueError(f"'{name}' is the `domain`, so `{key}` cannot name it too")
+        return self
+
+    @property
+    def scores(self) -> tuple[str, ...]:
+        """The array or the columns that `logits` or `probabilities` names."""
+        return self.logits or self.probabilities or ()
+
     @property
     def options(self) -> ReadOptions:
-        return ReadOptions(**{key: getattr(self, key) for key in ReadOptions.model_fields})
+        keys = {key: getattr(self, key) for key in ReadOptions.model_fields}
+        return ReadOptions(**keys | {"features": next(iter(self.scores), self.features)})
 
     def within(self, folder: Path) -> "OwnData":
         """Return a copy whose relative paths start from `folder`."""

@@ -32,6 +32,7 @@ from dmharness.errors import DataError, suggest
 from dmharness.text import counted
 
 ROWS_OF_A_CLASS = 5
+AS_THE_RARER = "as the rarer"
 _SPLITS = ("train", "training", "val", "valid", "validation", "test", "testing")
 
 
@@ -51,6 +52,10 @@ class Labels:
     @property
     def known(self) -> Mask:
         return np.asarray(self.values != UNLABELLED if self.classes else ~np.isnan(self.values))
+
+    @property
+    def named(self) -> pd.Categorical:
+        return pd.Categorical.from_codes(self.values, pd.Index(self.classes))
 
     def describe(self) -> str:
         values = self.values[self.known]
@@ -180,7 +185,7 @@ def fit_labels(cells: RawColumn, entry: OwnData, stated_classes: bool) -> Labels
         _refuse_stray_classes(cells, values)
     choice = ""
     if len(names) == 2:
-        positive, reason = _positive(values, entry.positive, place)
+        positive, reason = positive_class(values, entry.positive, place)
         values = values.reorder_categories(sorted(names, key=positive.__eq__))
         choice = f"{quoted(positive)} is positive, {reason}"
     elif entry.positive is not None:
@@ -230,10 +235,11 @@ def read_labels(cells: RawColumn | None, trained: Labels, rows: int, is_target: 
     return Labels(trained.name, trained.column, values)
 
 
-def with_labels_only(labels: Labels, table: RawTable) -> Labels:
+def with_labels_only(labels: Labels, table: RawTable, spared: Mask | None = None) -> Labels:
     """Drop the rows without a label from the table too, before their cells can count as strays."""
-    if not (known := labels.known).any():
+    if not labels.known.any():
         raise DataError(f"{table.origin}: no row has a label in {quoted(labels.name)}.")
+    known = labels.known if spared is None else labels.known | spared
     if not known.all():
         first = int(known.argmin())
         place = quoted(table.files[first].name) if table.files else table.place(first)
@@ -252,7 +258,8 @@ def _is_a_quantity(numbers: Floats) -> bool:
     return bool((values % 1).any() or (len(values) > FEW_VALUES and not classes))
 
 
-def _positive(values: pd.Categorical, stated: str | None, place: str) -> tuple[str, str]:
+def positive_class(values: pd.Categorical, stated: str | None, place: str) -> tuple[str, str]:
+    """Return the positive one of two classes, and the reason for that choice."""
     names = {value_key(name): name for name in values.categories}
     by_truth = {TRUTH.get(key): name for key, name in names.items() if is_boolean(names)}
     if stated is not None:
@@ -270,5 +277,5 @@ def _positive(values: pd.Categorical, stated: str | None, place: str) -> tuple[s
         name, reason = second, "as the higher"
     else:
         rarer = (values == first).sum() < (values == second).sum()
-        name, reason = first if rarer else second, "as the rarer"
+        name, reason = first if rarer else second, AS_THE_RARER
     return name, f"{reason} (`positive` can choose the other)"

@@ -20,10 +20,12 @@ from dmharness.data.groups import one_hot_siblings
 from dmharness.data.names import absent, listed, match_names, quoted, tidy
 from dmharness.data.own import dates, images, inference, media, sources
 from dmharness.data.own.categories import read_categories
+from dmharness.data.own.domains import fit_domains, read_domains
 from dmharness.data.own.entry import IN_MEMORY, Kind, OwnData, ReadOptions
 from dmharness.data.own.inference import LeftOut
 from dmharness.data.own.labels import Labels, fit_labels, read_labels, take_label, with_labels_only
 from dmharness.data.own.numbers import read_numbers
+from dmharness.data.own.scores import ScoreSchema, fit_scores
 from dmharness.data.own.table import (
     ColumnSchema,
     Floats,
@@ -57,6 +59,15 @@ class Schema:
     pixels: images.PixelScale | None = None
     stated: Collection[str] = ()
     """The keys of `options` that were stated for the new file itself."""
+    scores: ScoreSchema | None = None
+    """If the inputs are another model's scores, how they are read. They become an array."""
+
+    @staticmethod
+    def of_scores(options: ReadOptions, habits: Habits, scores: ScoreSchema) -> "Schema":
+        if scores.columns:  # They were found in a table, so no array has their name.
+            options = options.model_copy(update={"features": None})
+        columns = dict.fromkeys(scores.columns, ColumnSchema("numeric"))
+        return Schema(options, habits, columns, scores=scores)
 
     @property
     def media(self) -> dict[str, Media]:
@@ -64,8 +75,8 @@ class Schema:
 
     @property
     def takes_a_list(self) -> bool:
-        """Whether a row is one text or one path, so that a list or a Series holds new rows."""
-        return len(self.columns) == len(self.media) == 1
+        """Whether a row is one text, path or score, so that a list or a Series holds new rows."""
+        return self.scores.width == 1 if self.scores else len(self.columns) == len(self.media) == 1
 
     def open(self, given: Any, role: str = "the") -> RawTable:
         """Open another file. It need not be laid out like the training file."""
@@ -73,7 +84,8 @@ class Schema:
         if photographs and isinstance(given, Path) and images.PICTURE.fullmatch(given.suffix):
             given = given if given.is_dir() else pd.Series([str(given)])
         if self.takes_a_list and getattr(given, "ndim", None) == 1:
-            given = pd.DataFrame(dict.fromkeys(self.columns, given))
+            named = dict.fromkeys(self.columns, given)
+            given = pd.DataFrame(named) if named else np.asarray(given)[:, None]
         expected = {n: None if c.media else c.categories for n, c in self.columns.items()}
         layout = {key: None for key in _LAYOUT_KEYS if key not in self.stated}
         unaided, table = self.options.model_copy(update=layout), None
@@ -86,6 +98,8 @@ class Schema:
             table.habits.decimal = table.habits.decimal or self.habits.decimal
         if table.habits.day_first is None:
             table.habits.day_first = self.habits.day_first
+        if self.scores:
+            return table
         if photographs and table.files is not None:
             media.list_files(table, photographs[0])
         elif self.media and table.array is not None:
@@ -99,6 +113,8 @@ class Schema:
 
     def features(self, table: RawTable) -> Features:
         """Read the inputs of an opened file. Their columns are taken out of the table."""
+        if self.scores:
+            return self.scores.read(table)
         if self.columns:
             found = table.find(self.columns)
             if lacking := [name for name in self.columns if name not in found]:
@@ -129,7 +145,8 @@ class Schema:
         habits = asdict(self.habits) | {key: keys.pop(key) for key in _HABIT_KEYS if key in keys}
         columns = {n: {key: getattr(c, key) for key in _STORED} for n, c in self.columns.items()}
         pixels = self.pixels and asdict(self.pixels)
-        return {"keys": keys, "habits": habits, "columns": columns, "pixels": pixels}
+        stored = {"keys": keys, "habits": habits, "columns": columns, "pixels": pixels}
+        return stored | ({"scores": asdict(self.scores)} if self.scores else {})
 
     @staticmethod
     def restored(
@@ -137,6 +154,8 @@ class Schema:
     ) -> "Schema":
         """Rebuild a saved model's schema. `further` has the columns that only form its groups."""
         options, habits = ReadOptions(**stored.get("keys", {})), Habits(**stored.get("habits", {}))
+        if "scores" in stored:
+            return Schema.of_scores(options, habits, ScoreSchema(**stored["scores"]))
         lows, highs = fitted.arrays["low"], fitted.arrays["high"]
         described = stored.get("columns", {})
         embedded = {n: c for n, kept in described.items() if (c := ColumnSchema(**kept)).media}
@@ -180,6 +199,8 @@ class Schema:
 def default_reading(data: Data) -> dict[str, Any]:
     """Return the stored schema of a plugin's data, if its preprocessor will not tell enough."""
     features = data.source.train.features
+    if data.is_scores:
+        return {"scores": asdict(ScoreSchema("logits", (), len(data.classes)))}
     if not data.media or not isinstance(features, pd.DataFrame):
         return {}
     numeric = dict.fromkeys(features.select_dtypes("number"), "numeric")
@@ -217,6 +238,7 @@ class ParsedFile:
     """The columns by which rows may belong together, under their names in the training file."""
     time: Times | None = None
     weights: Floats | None = None
+    domains: pd.Categorical | None = None
 
 
 def read_file(
@@ -252,12 +274,20 @@ def read_file(
     assert cells is not None
     of_the_label = match_names(entry.kinds, [cells.name], table.origin)
     are_classes = table.files is not None or "categorical" in map(entry.kinds.get, of_the_label)
-    found = with_labels_only(fit_labels(cells, entry, are_classes), table)
+    if entry.scores:
+        scores, found = fit_scores(cells, entry)
+        schema = Schema.of_scores(entry.options, table.habits, scores)
+    else:
+        found = fit_labels(cells, entry, are_classes)
+    domains, spared = None, None
+    if entry.domain is not None:
+        domains, spared = fit_domains(table.cells(table.require(entry.domain)), found)
+    file = ParsedFile(table, schema, with_labels_only(found, table, spared), domains=domains)
     kinds = {name: kind for name, kind in entry.kinds.items() if name not in of_the_label}
     if backbone and table.files is not None:
         media.list_files(table, media.FOLDER_COLUMN)
         kinds[media.FOLDER_COLUMN], table.files = "image", None
-    return _fit(ParsedFile(table, schema, found), entry, kinds, needed, backbone)
+    return _fit(file, entry, kinds, needed, backbone)
 
 
 def _fit(
@@ -268,22 +298,31 @@ def _fit(
     backbone: bool,
 ) -> ParsedFile:
     """Decide which columns of the training file are inputs, and fit the schema on them."""
-    table = file.table
+    table, scores = file.table, file.schema.scores
+    if scores:
+        scores, table.array = scores.fitted(table)
     file.left_out = dict.fromkeys(table.misfits, LeftOut(_NOT_FEATURES))
     aside = dict.fromkeys(table.columns if table.array is not None else (), _NOT_FEATURES)
     aside |= dict.fromkeys(table.index, "the index")
+    domain = None if entry.domain is None else table.require(entry.domain)
     # An array is meant as a table if it holds text, or if a task or a key names a column.
-    if table.array is not None and (own := sources.array_column_names(table)):
+    if not scores and table.array is not None and (own := sources.array_column_names(table)):
         inputs = [*needed, *(name for name, kind in entry.kinds.items() if kind != "identifier")]
         named = [*inputs, *entry.kinds, *entry.drop, *(entry.split_by or ()), entry.time or ""]
         named.append(entry.weights or "")
         holds_text = table.array.dtype.kind in "OUS"
-        if match_names(named, own, table.origin) or table.find(inputs) or holds_text:
+        further = set(table.find(inputs).values()) - {domain}
+        if match_names(named, own, table.origin) or further or holds_text:
             sources.spread_array(table)
 
     kinds = {table.require(name): kind for name, kind in kinds.items()}
     read_by_tasks = set(table.find(needed).values())
-    kept = read_by_tasks | set(kinds)
+    if scores and (wanted := read_by_tasks - {domain}):
+        raise DataError(
+            f"{table.origin}: a task names the column {quoted(min(wanted))}, but with "
+            f"`{scores.kind}` it gets only the scores. Remove `{scores.kind}` to use the table."
+        )
+    kept = set() if scores else (read_by_tasks | set(kinds)) - {domain}
     file.identifiers = {n: table.cells(n) for n in map(table.require, entry.split_by or ())}
     splitting = dict.fromkeys(file.identifiers, "`split_by` names it")
     if entry.time is not None:
@@ -294,12 +333,17 @@ def _fit(
     if entry.weights is not None:
         cells = table.cells(table.require(entry.weights))
         file.weights, splitting[cells.name] = _weights(cells), "`weights` names it"
+    if domain is not None:
+        splitting[domain] = "`domain` names it"
     unused = {name: why for name, why in aside.items() if name not in kept}
     unused |= dict.fromkeys(table.find(entry.drop).values(), "as asked")
     unused |= {name: why for name, why in splitting.items() if name not in kept}
     fitted = _fit_columns(file, kinds, kept, unused, splitting, entry.split_by is None, backbone)
 
     pixels: images.PixelScale | None
+    if scores:
+        schema = replace(file.schema, scores=scores)
+        return replace(file, schema=schema, features=np.asarray(table.array))
     if table.files is not None:
         shape = images.common_shape(table, entry.image_size)
         pixels, array = images.read_images(table.files, shape, None, table.origin)
@@ -307,7 +351,9 @@ def _fit(
         pixels, array = images.read_array(table)
     else:
         values = {name: each for name, (_, each) in fitted.items()}
-        file.left_out |= _giveaways(values, file.labels, kept, read_by_tasks)
+        originals = {name: each for name, each in values.items() if name in read_by_tasks}
+        originals |= {} if domain is None else {domain: file.domains}
+        file.left_out |= _giveaways(values, file.labels, kept, originals)
         columns = {name: each for name, (each, _) in fitted.items() if name not in file.left_out}
         if not columns:
             why = listed(f"{quoted(name)} ({each.reason})" for name, each in file.left_out.items())
@@ -374,18 +420,20 @@ def some_columns(features: Features) -> list[Any]:
 
 
 def _giveaways(
-    values: dict[str, Values], label: Labels, kept: Collection[str], tasks: Collection[str]
+    values: dict[str, Values], label: Labels, kept: Collection[str], originals: Mapping[str, Any]
 ) -> dict[str, LeftOut]:
-    """A second label would give the answer away, and a second sensitive column the group."""
+    """A second label would give the answer away, and a copy of the `originals` the group."""
     free = {name: each for name, each in values.items() if name not in kept}
-    originals = {label.name: label.values} | {n: v for n, v in values.items() if n in tasks}
+    known: Any = slice(None) if label.known.all() else label.known
     reasons = {}
     if label.classes:
-        named = pd.Categorical.from_codes(label.values, pd.Index(label.classes))
-        siblings = one_hot_siblings(free, label.name, named, cautious=True)
+        labelled = {name: each[known] for name, each in free.items() if each.dtype != object}
+        siblings = one_hot_siblings(labelled, label.name, label.named[known], cautious=True)
         reasons = dict.fromkeys(siblings, f"a one-hot sibling of {quoted(label.name)}")
     for name, each in free.items():
-        if copied := [n for n, other in originals.items() if inference.is_a_copy(each, other)]:
+        copied = [label.name] if inference.is_a_copy(each[known], label.values[known]) else []
+        copied += [n for n, other in originals.items() if inference.is_a_copy(each, other)]
+        if copied:
             reasons[name] = f"a copy of {quoted(copied[0])}"
     return {name: LeftOut(f"{reason} (`kinds` can keep it)") for name, reason in reasons.items()}
 
@@ -426,11 +474,13 @@ def _apply(file: ParsedFile, entry: OwnData, role: str, training: ParsedFile) ->
             file.weights = _weights(table.cells(table.require(entry.weights)))
         else:
             table.notes.append(f"there is no column {quoted(entry.weights)}, so rows count equally")
+    if entry.domain is not None and training.domains is not None:
+        file.domains = read_domains(table.cells(table.require(entry.domain)), training.domains)
     for name in table.find(entry.drop).values():
         file.left_out[name] = LeftOut("as asked")
         del table.columns[name]
 
-    if schema.columns and table.format != "archive":
+    if schema.columns and not schema.scores and table.format != "archive":
         # A column of its own is an error, unless the training file would have left it out too.
         found = table.find([*schema.columns, *training.left_out])
         lacking, extra = [name for name in schema.columns if name not in found], []

@@ -201,6 +201,8 @@ def _from_arrays(
     names = list(arrays)
     if options.features is not None and len(arrays) > 1:
         names = [require(options.features, arrays, origin, "array")]
+    if options.features is not None and len(names) == 1 and arrays[names[0]].ndim == 1:
+        arrays[names[0]] = arrays[names[0]][:, None]
     not_features = set(map(name_key, [*LABEL_NAMES, *expected]))
     names = [name for name in names if arrays[name].ndim > 1]
     names = [name for name in names if name_key(name) not in not_features] or names

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from dmharness.contracts.data import Rows
+from dmharness.contracts.data import Domain, Rows
 from dmharness.data import partition
 from dmharness.data.names import listed, name_key, quoted
 from dmharness.data.own import media
@@ -25,6 +25,8 @@ from dmharness.errors import DataError
 from dmharness.text import counted
 
 Files = Mapping[str, ParsedFile]
+Part = tuple[str, Integers]
+"""Some rows, as the role of their file and their positions in it."""
 Hashes = NDArray[np.uint64]
 
 LARGEST_ENTITY = 0.5
@@ -41,8 +43,8 @@ SHARE_OF_A_MODE = 0.1
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def split(files: Files, fraction: float, notes: list[str]) -> dict[str, list[Rows]]:
-    """Return each file's training rows, if it has any, and then its test rows."""
+def split(files: Files, fraction: float, notes: list[str]) -> list[Domain]:
+    """Return the source, and then the target or the further domains."""
     source, test, target = files["file"], files.get("test"), files.get("target")
     tables: list[Any] = [each.features for each in files.values()]
     for name, column in source.schema.columns.items() if len(files) > 1 else ():
@@ -52,21 +54,94 @@ def split(files: Files, fraction: float, notes: list[str]) -> dict[str, list[Row
                 table[name] = table[name].set_categories(every)
     entities = _entities(files, notes)
 
+    tested = None
     if test is not None:
         leaks = {_overlap(test): np.isin(entities["test"], entities["file"])} if entities else {}
         if source.time and test.time:
             cause = f"are no later in {quoted(source.time.name)} than the last training row"
             leaks[cause] = test.time.values <= source.time.values.max()
-        rows = {"file": [np.arange(len(source.table))], "test": [_unseen(test, leaks, notes)]}
+        tested = _unseen(test, leaks, notes)
+
+    parts: dict[str, list[Part]]
+    name, own = "source" if target else "all", entities.get("file")
+    strata = source.labels.values if source.labels.classes else np.zeros(len(source.table))
+    if source.domains is not None:
+        parts = _domain_parts(files, source.domains, strata, own, tested, fraction, notes)
+    elif tested is not None:
+        parts = {name: [("file", np.arange(len(source.table))), ("test", tested)]}
     else:
-        strata = source.labels.values if source.labels.classes else np.zeros(len(source.table))
-        rows = {"file": _divided(source, strata, entities.get("file"), fraction, notes)}
+        parts = {name: [("file", r) for r in _divided(source, strata, own, fraction, notes)]}
+    if count := sum(len(rows) for _, (role, rows) in parts.values() if role == "file"):
         latest = f", the latest by {quoted(source.time.name)}" if source.time else ""
-        held_out = counted(len(rows["file"][1]), "row")
-        notes.append(f"Held out for testing, whatever the seed: {held_out}{latest}.")
+        notes.append(f"Held out for testing, whatever the seed: {counted(count, 'row')}{latest}.")
     if target is not None:
-        rows["target"] = _target_rows(target, entities, rows["file"][0], fraction, notes)
-    return {role: _taken(file, rows[role], entities.get(role)) for role, file in files.items()}
+        of_target = _target_rows(target, entities, parts[name][0][1], fraction, notes)
+        parts["target"] = [("target", rows) for rows in of_target]
+
+    taken = {}
+    for role, file in files.items():
+        splits = [rows for pair in parts.values() for whose, rows in pair if whose == role]
+        taken[role] = iter(_taken(file, splits, entities.get(role)))
+    return [Domain(n, *(next(taken[role]) for role, _ in pair)) for n, pair in parts.items()]
+
+
+def _domain_parts(
+    files: Files,
+    domains: pd.Categorical,
+    strata: Any,
+    entities: Integers | None,
+    tested: Integers | None,
+    fraction: float,
+    notes: list[str],
+) -> dict[str, list[Part]]:
+    """Give each domain its training and test rows. Those of `file` make up for what `test` lacks.
+
+    A task may train on one domain and test on another, so no entity has test rows in any domain
+    and training rows in any.
+    """
+    source, codes = files["file"], domains.codes.astype(np.int64)
+    given = [np.arange(0)] * len(domains.categories)
+    if tested is not None and (of_test := files["test"].domains) is not None:
+        given = [tested[of_test.codes[tested] == code] for code in range(len(given))]
+    divided = np.flatnonzero(np.array([not len(rows) for rows in given])[codes])
+    training, held_out = np.ones(len(codes), np.bool_), np.zeros(len(codes), np.bool_)
+    own = np.arange(len(codes)) if entities is None else entities
+    if source.time is not None:  # Each domain has its own cut, as one may begin where another ends.
+        for code in np.unique(codes[divided]):
+            rows = codes == code
+            try:
+                cut = partition.forward(source.time.values[rows], own[rows], fraction)
+            except DataError as error:
+                raise DataError(f"In {quoted(domains.categories[code])}, {error}.") from None
+            training[rows], held_out[rows] = cut
+    elif len(divided):
+        pairs = pd.factorize(strata[divided])[0] * len(given) + codes[divided]
+        held_out[divided] = _held_out(pairs, own[divided], fraction)
+        training = ~held_out
+    held_out &= ~np.isin(own, own[training])
+    if lost := int((~training & ~held_out).sum()):
+        notes.append(_lost(source, lost))
+
+    parts, sizes = {}, []
+    for code, name in enumerate(domains.categories):
+        train, test = (np.flatnonzero(rows & (codes == code)) for rows in (training, held_out))
+        parts[name] = [
+            ("file", train),
+            ("test", given[code]) if len(given[code]) else ("file", test),
+        ]
+        if not len(train) or not len(parts[name][1][1]):
+            raise DataError(
+                f"{source.table.origin}: the domain {quoted(name)} has "
+                f"{counted(int((codes == code).sum()), 'row')}, of too few entities to both train "
+                "and test on. Remove it, join it with another, or change `split_by`."
+            )
+        labels = "" if source.labels.known[train].any() else ", no labels"
+        sizes.append(f"{quoted(name)} ({len(train):,} and {len(parts[name][1][1]):,}{labels})")
+    notes.append(
+        f"The domains, with their training and test rows, are {listed(sizes)}. The first has the "
+        "most labels, and is the source unless a task chooses another."
+    )
+    return parts
 
 
 def _taken(file: ParsedFile, splits: list[Integers], entities: Integers | None) -> list[Rows]:
@@ -95,11 +170,16 @@ def _divided(
         return [np.flatnonzero(~held_out), np.flatnonzero(held_out)]
     earlier, later = partition.forward(file.time.values, entities, fraction)
     if lost := int((~earlier & ~later).sum()):
-        notes.append(
-            f"Left out {counted(lost, 'row')} of {file.table.origin}, so that no entity is both "
-            "trained on and tested later. With `split_by: []`, only time would divide them."
-        )
+        notes.append(_lost(file, lost))
     return [np.flatnonzero(earlier), np.flatnonzero(later)]
+
+
+def _lost(file: ParsedFile, count: int) -> str:
+    advice = " With `split_by: []`, only time would divide them." if file.time else ""
+    return (
+        f"Left out {counted(count, 'row')} of {file.table.origin}, so that no entity is both "
+        f"trained on and tested later.{advice}"
+    )
 
 
 def _held_out(strata: Any, entities: Integers | None, fraction: float) -> Mask:
@@ -134,6 +214,8 @@ def _target_rows(
 
 def _overlap(file: ParsedFile) -> str:
     names = " or ".join(map(quoted, [*file.identifiers, *file.schema.media]))
+    if file.schema.scores:
+        return f"share their {names} with training rows"
     return "are copies of training rows" + (f" or share their {names}" if names else "")
 
 
@@ -314,6 +396,8 @@ def _copy_codes(
         join = pd.api.types.union_categoricals if is_categorical else np.concatenate
         return join(parts) if len(parts) > 1 else parts[0]
 
+    if files["file"].schema.scores:  # A model gives many different cases the same scores.
+        return None
     parts: list[Any] = [file.features for file in files.values()]
     every: Any
     if names := sorted(files["file"].schema.columns):
