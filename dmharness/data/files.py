@@ -241,8 +241,11 @@ def _download(file: DataFile, url: str, target: Path) -> Path:
         logger = pooch.get_logger()
         was_disabled, logger.disabled = logger.disabled, True
         try:
-            fetch = partial(_fetch, file.members)
-            pooch.retrieve(url, file.sha256, target.name, target.parent, downloader=fetch)
+            if file.pattern:
+                _fetch_folder(file, file.pattern, url, target)
+            else:
+                fetch = partial(_fetch, file.members)
+                pooch.retrieve(url, file.sha256, target.name, target.parent, downloader=fetch)
             return target
         except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             failures.append(_explained(error, urlsplit(url).netloc))
@@ -273,6 +276,30 @@ def _fetch(members: Sequence[str], url: str, output: str, _: object) -> None:
                 raise _Unavailable(f"{name} unpacks to over {MOST_MEMBER_BYTES:,} bytes")
             content = stack.enter_context(archive.open(name))
         shutil.copyfileobj(content, written)
+
+
+def _fetch_folder(file: DataFile, pattern: str, url: str, target: Path) -> None:
+    """Unpack a folder from a zip archive. It gets its name only once its digest is right."""
+    *nested, name = file.members or ("",)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        packed, unpacked = Path(scratch, "archive"), Path(scratch, "unpacked")
+        packed.touch()
+        _fetch(nested, url, str(packed), None)
+        with zipfile.ZipFile(packed) as archive:
+            inside = [m for m in archive.infolist() if Path(m.filename).is_relative_to(name)]
+            if not inside:
+                raise _Unavailable(f"the downloaded archive has no folder {name}")
+            if sum(member.file_size for member in inside) > MOST_MEMBER_BYTES:
+                raise _Unavailable(f"{name} unpacks to over {MOST_MEMBER_BYTES:,} bytes")
+            archive.extractall(unpacked, inside)
+        if (sha256 := folder_digest(unpacked / name, pattern)) != file.sha256:
+            raise ValueError(f"its files have the SHA256 {sha256}, not {file.sha256}")
+        try:
+            (unpacked / name).rename(target)
+        except OSError:
+            if not target.is_dir():  # Otherwise another run was faster, and its copy is checked.
+                raise
 
 
 def _explained(error: Exception, host: str) -> _Unavailable:

@@ -62,10 +62,11 @@ def server(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def fetch(server, body, faults=(), members=()):
+def fetch(server, body, faults=(), members=(), content=CONTENT, pattern=None):
     server.body, server.faults = body, list(faults)
     url = f"http://127.0.0.1:{server.server_port}/file"
-    file = DataFile("rows.csv", hashlib.sha256(CONTENT).hexdigest(), url, members=members)
+    digest = hashlib.sha256(content).hexdigest()
+    file = DataFile(server.target.name, digest, url, members=members, pattern=pattern)
 
     class Downloaded(Dataset):
         name, files = "downloaded", (file,)
@@ -120,3 +121,45 @@ def test_a_lasting_fault_leaves_nothing(
     with pytest.raises(MissingData, match=cause):
         fetch(server, body, faults, MEMBERS)
     assert (list(tmp_path.iterdir()), len(server.target_existed)) == ([], requests)
+
+
+PHOTOS = {"b/1.jpg": b"one", "b-c/2.jpg": b"two", "Z/3.jpg": CONTENT}
+
+
+def fetch_photos(server, photos, faults=(), root="repo/photos"):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("repo/photos.py", "not wanted")
+        for name, content in photos.items():
+            archive.writestr(f"{root}/{name}", content)
+    in_the_order_of_bytes = ("Z/3.jpg", "b-c/2.jpg", "b/1.jpg")
+    lines = [f"{hashlib.sha256(PHOTOS[n]).hexdigest()}  {n}\n" for n in in_the_order_of_bytes]
+    server.target = server.target.with_name("photos")
+    listing = "".join(lines).encode()
+    return fetch(server, buffer.getvalue(), faults, ("repo/photos",), listing, "*/*.jpg")
+
+
+def test_a_folder_is_unpacked_and_then_checked_on_every_load(server, tmp_path):
+    folder = fetch_photos(server, PHOTOS, ["cut"])
+    files = [file for file in tmp_path.rglob("*") if file.is_file()]
+    assert {file.relative_to(folder).as_posix(): file.read_bytes() for file in files} == PHOTOS
+    fetch_photos(server, PHOTOS)
+    (folder / "b" / "1.jpg").write_bytes(b"another")
+    with pytest.raises(MissingData, match="was left as it is"):
+        fetch_photos(server, PHOTOS)
+    assert server.target_existed == [False] * 2
+
+
+@pytest.mark.parametrize(
+    ("photos", "root", "cause"),
+    [
+        (PHOTOS | {"b/1.jpg": b"other"}, "repo/photos", "discarded.*SHA256"),
+        (PHOTOS | {"b/4.jpg": b"one"}, "repo/photos", "discarded.*SHA256"),
+        (PHOTOS | {"b/4.txt": CONTENT}, "repo/photos", "unpacks to over"),
+        (PHOTOS, "repo/moved", "no folder repo/photos"),
+    ],
+)
+def test_a_wrong_folder_leaves_nothing(server, tmp_path, monkeypatch, photos, root, cause):
+    monkeypatch.setattr(module, "MOST_MEMBER_BYTES", 2 * len(CONTENT))
+    with pytest.raises(MissingData, match=cause):
+        fetch_photos(server, photos, root=root)
+    assert not list(tmp_path.iterdir())

@@ -2,6 +2,7 @@
 
 from dmharness import Dataset, hookimpl
 
+from .acs_income import AcsIncome
 from .adult import Adult
 from .amazon_text import AmazonText
 from .bank import Bank
@@ -11,7 +12,9 @@ from .digits import MnistToDigits, MnistToUsps, UspsToMnist
 from .german import German
 from .heart import Heart
 from .histograms import Amazon, OfficeCaltech
+from .logits import AgnewsGpt2, Cifar10Resnet20, Cifar100Resnet20, Cifar100Vgg19
 from .office31 import Office31
+from .taiwan_credit import TaiwanCredit
 
 
 @hookimpl
@@ -19,5 +22,6 @@ def dmharness_datasets() -> list[type[Dataset]]:
     return [
         *(Adult, Bank, Communities, CommunitiesLevels, Compas, German),
         *(Amazon, Heart, MnistToDigits, MnistToUsps, OfficeCaltech, UspsToMnist),
-        *(AmazonText, Office31),
+        *(AcsIncome, AmazonText, Office31, TaiwanCredit),
+        *(AgnewsGpt2, Cifar10Resnet20, Cifar100Resnet20, Cifar100Vgg19),
     ]

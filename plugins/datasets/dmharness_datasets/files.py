@@ -53,6 +53,21 @@ def _review_texts(domain: str, sentiment: str, sha256: str, reduced: str) -> Dat
     )
 
 
+def _state(code: str, sha256: str) -> DataFile:
+    mirror = f"{GITHUB}/BastiSrd/FairnessBenchmarkingFL/6862f176a797e749b8a7e00d8d623e05ea424fc2"
+    name = f"{code}_data.csv"
+    return DataFile(f"acs_income/{name}", sha256, f"{mirror}/Datasets/acs_dataset/{name}")
+
+
+def _logits(folder: str, **digests: str) -> tuple[DataFile, ...]:
+    mirror = f"{GITHUB}/luferrer/expected_cost/96253fe48a4ab0f5934b252fb38351bd1838aa14"
+    paths = {f"{folder}/{name}.npy": sha256 for name, sha256 in digests.items()}
+    return tuple(
+        DataFile(f"logits/{path}", sha256, f"{mirror}/notebooks/data/{path}")
+        for path, sha256 in paths.items()
+    )
+
+
 ADULT_TRAIN = _bundled(
     "adult.data.bz2", "c1d56183a7321d3e2e1b3c91df6b7665a4161e7dadeb26fdef28313f5305bdc6"
 )
@@ -112,6 +127,34 @@ COMMUNITIES = DataFile(
     "communities/communities.data",
     "09e0b5c07eae24c1efab19b2edee05e160e7f5743b6f31e31eec3d73624da2ea",
     f"{UCI}/communities/communities.data",
+)
+
+TAIWAN_CREDIT = DataFile(
+    "taiwan_credit/credit-card-clients.csv",
+    "7cfc3bb35b6986be40cccb5d490806f082b46f93afafdce27fd7f409eb5abb02",
+    f"{GITHUB}/tailequy/fairness_dataset/abb5a18b822ba56a221c5311082e192e85000b95/"
+    "experiments/data/credit-card-clients.csv",
+)
+
+CIFAR10_RESNET20 = _logits(
+    "cifar10_resnet-20",
+    scores="885787701a30e8d15c1108c40f4dccce9714d54c3a94583b33b16b6bf63999fa",
+    targets="66f9a58d50e4ddc50e1fc698ea759325fedd091ae85b67ddf9d092ac5eabb65c",
+)
+CIFAR100_RESNET20 = _logits(
+    "cifar100_resnet-20",
+    scores="f46d2ca72317f38df9d38d8af19a9c46ab8ce21179276e3956ddad0c7902a2b0",
+    targets="4493c2838b7813c9456f6a6a926fa65440529037bde7e8ef1f21390917fe4eae",
+)
+CIFAR100_VGG19 = _logits(
+    "cifar100_vgg19_bn",
+    scores="13007bf76660bf257215589ef82bf077a64fadabc05549c0a54d9c40c3b058c8",
+    targets="ad1f8dcef5e33a417f59534a31a98f88942e981ac16bfb91b0197f342a0d2c11",
+)
+AGNEWS_GPT2 = _logits(
+    "agnews_gpt2",
+    scores="df9eb254784786bce6e03719aa24f0f6cd8d1473b2319cc1583df40e1ee4bdb7",
+    targets="ec3f5d3b4daa0ae72bafacac524aa103caf3373604b79299b34019fe589c2b4d",
 )
 
 _OFFICE_COMMIT = "9090f7fdd7c149c6158c5145b516abee97bb0944"
@@ -212,4 +255,22 @@ AMAZON_TEXT = {
             reduced="84116570c62da4655627fe5c67abca353c0950667aa5febd64e3f1dc16ee4e94",
         ),
     ),
+}
+ACS_INCOME = {
+    "md": _state("md", "293dc1ee11ff6b25e154ceba635bf6869273412e796edaa0394e6bd88caf5244"),
+    "ms": _state("ms", "c8300b12d61a0ed8cf41450e831349eaed3363779f0551f07d2185ef6162d59a"),
+    "al": _state("al", "558f4bf65b9040b2f26eaff339d9ad18fbf51775051a79af364a0bbcb66f4230"),
+    "ar": _state("ar", "475b42317a5ef5bfcdc9143edc74e90a736d6d25bf335403a8da0ab6bced1930"),
+    "ga": _state("ga", "fc15773f9e851658922fb3000e8a22627c200778e8a3adf2de6047b8b4f57835"),
+    "il": _state("il", "ec2e90e92a144bd170ce26ca9ea8b2f51a305e7de73f5c50f3ee30fa4c68db28"),
+    "ma": _state("ma", "fc9dd43d29b5b84b066616cd8fc78d404b6de5ebccdb822da213bd382b96c243"),
+    "mi": _state("mi", "b2e47226bfd1807dd1aeac33a314c81b5d51f58460f43efd83e26055d4c52ec2"),
+    "nc": _state("nc", "a528b27e9b58b9e0c9e5f901f95ae0e1e05b4cd9c400a5289737a0335aaccabc"),
+    "nj": _state("nj", "bd42502091b23779fb64002e4e06306d4e5e66be5da3efe022953be6479d2789"),
+    "nm": _state("nm", "15bcca48347ac8adaead0cbeed1ee104e3f32b192d1cfe1bd9c7825fec62d26c"),
+    "oh": _state("oh", "bf4a460b83772198ecb95a5e07e0555d99b1dfd2a98f3122565e339d8ce2e59f"),
+    "pa": _state("pa", "4b63007e6e80c4b1ded89be9cd3bf2a56330da85b496c7989b9260e79daba488"),
+    "tn": _state("tn", "0a6d0cfe708a078754e35c2786d031e750cac275d261edddf1764a86178afa7d"),
+    "va": _state("va", "a0ff17bb7d1bdb947b4895618ead7b419938f4abd2089c4864ffbf27ff57fe7c"),
+    "wa": _state("wa", "c341f6fcf11cc7c458cbd057edd897fca2cda607c16989bad4396d94def97b5d"),
 }

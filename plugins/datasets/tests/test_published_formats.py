@@ -3,6 +3,7 @@
 import bz2
 import hashlib
 import os
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -152,6 +153,72 @@ def test_histograms_become_roots_of_shares(load, name, stored):
     assert rows.features == pytest.approx(np.array([[0.6, 0.8, 0], [0, 0, 0]]))
 
 
+def assert_repeats_stay_together(domain, content):
+    train, test = (rows.features.iloc[:, 0].map(content) for rows in (domain.train, domain.test))
+    assert len(test)
+    assert not set(train) & set(test)
+    assert pd.factorize(train)[0].tolist() == pd.factorize(domain.train.entities)[0].tolist()
+
+
+def test_office31_lists_photographs_and_keeps_identical_files_together(tmp_path):
+    for domain, kind, index in product(("amazon", "dslr", "webcam"), ("mug", "bike"), range(8)):
+        file = tmp_path / domain / "images" / kind / f"frame_{index}.jpg"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"{domain} {kind} {index // 2}")
+    data = DATASETS["office31"]().load({"office31": tmp_path})
+    assert (data.classes, data.media) == (("bike", "mug"), {"image": "image"})
+    assert [domain.name for domain in data.domains] == ["amazon", "dslr", "webcam"]
+    for domain in data.domains:
+        table = whole(domain)
+        shown = [Path(file).read_text().split()[:2] for file in table["image"]]
+        assert shown == [[domain.name, data.classes[label]] for label in table["y"]]
+        assert len(table) == 16
+        assert_repeats_stay_together(domain, lambda file: Path(file).read_text())
+
+
+@pytest.mark.parametrize("reviewer", ["", "<reviewer>\nAnn\n</reviewer>\n"])
+def test_amazon_text_reads_the_mirrors_files_and_the_reduced_ones(tmp_path, reviewer):
+    paths = {file.path: tmp_path / file.path for file in DATASETS["amazon-text"].files}
+    for path in paths.values():
+        reviews = (
+            f"<review>\n<rating>\n5.0\n</rating>\n<title>\nTake {index}\n</title>\n{reviewer}"
+            f"<review_text>\n&quot;{path.stem}&quot; & <b>\x1a\n\n{index // 2}\n</review_text>\n"
+            "</review>\n"
+            for index in range(8)
+        )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"<data>\n{''.join(reviews)}</data>" if reviewer else "".join(reviews))
+    data = DATASETS["amazon-text"]().load(paths)
+    assert (data.media, data.target.name) == ({"text": "text"}, "kitchen")
+    assert set(map(tuple, whole(data.source).to_numpy())) == {
+        (f'Take {index}\n"{data.classes[label]}" & <b>\x1a\n\n{index // 2}', label)
+        for index, label in product(range(8), range(2))
+    }
+    assert_repeats_stay_together(data.source, lambda text: text.partition("\n")[2])
+
+
+def test_acs_income_has_codes_as_categories_and_named_groups(load):
+    rows = ["18.0,4.0,18.0,5.0,3930.0,35.0,17.0,7.0,1.0,2.0,False", "50,1,22,1,10,24,0,40,2,4,True"]
+    header = "AGEP,COW,SCHL,MAR,OCCP,POBP,RELP,WKHP,SEX,RAC1P,PINCP"
+    data = load("acs-income", "\n".join([header, *rows]))
+    assert (data.source.name, data.target.name, len(data.domains)) == ("md", "ms", 16)
+    table = whole(data.others[-1])
+    assert list(table.select_dtypes("number")) == ["age", "hours_per_week", "y"]
+    assert table[["age", "occupation", "sex", "race", "y"]].to_numpy().tolist() == [
+        [18, "3930", "Male", "Black", 0],
+        [50, "10", "Female", "Other", 1],
+    ]
+
+
+def test_taiwan_credit_names_its_codes(load):
+    header = "LIMIT_BAL,SEX,EDUCATION,MARRIAGE,PAY_0,default payment"
+    table = whole(load("taiwan-credit", f"{header}\n200,2,2,1,-1,1\n900,1,6,0,2,0").source)
+    assert table.to_numpy().tolist() == [
+        [200, "Female", "university", "married", -1, 1],
+        [900, "Male", "other", "other", 2, 0],
+    ]
+
+
 def real(name):
     folder = Path(os.environ.get("DMHARNESS_DATA", os.devnull))
     if not all((folder / file.path).exists() for file in DATASETS[name].files):
@@ -165,6 +232,8 @@ def real(name):
         ("compas", [[3363, 2809]]),
         ("bank", [[39_922, 5289]]),
         ("communities-levels", [[679, 662, 653]]),
+        ("taiwan-credit", [[23_364, 6636]]),
+        ("amazon-text", [[1000, 1000]] * 4),
         ("heart", [[164, 139], [188, 106], [8, 115], [51, 149]]),
         ("amazon", [[1000, 1000], [1000, 999], [1000, 999], [1000, 998]]),
         (
@@ -180,6 +249,30 @@ def real(name):
 )
 def test_the_real_files_have_their_known_counts(name, counts):
     assert [np.bincount(whole(domain)["y"]).tolist() for domain in real(name).domains] == counts
+
+
+def test_the_real_photographs_and_states_have_their_known_sizes():
+    office, states = real("office31"), real("acs-income").domains
+    assert [len(whole(domain)) for domain in office.domains] == [2817, 498, 795]
+    assert (len(office.classes), sum(len(whole(state)) for state in states)) == (31, 649_574)
+
+
+@pytest.mark.parametrize(
+    ("name", "accuracy"),
+    [
+        ("cifar10-resnet20", 0.926),
+        ("cifar100-resnet20", 0.6883),
+        ("cifar100-vgg19", 0.7387),
+        ("agnews-gpt2", 0.4153),
+    ],
+)
+def test_the_real_logits_are_halved_and_have_their_networks_accuracy(name, accuracy):
+    data = real(name)
+    train, test = data.source.train, data.source.test
+    assert data.is_scores
+    assert np.bincount(train.labels).tolist() == np.bincount(test.labels).tolist()
+    right = [rows.features.argmax(1) == rows.labels for rows in (train, test)]
+    assert np.mean(right) == pytest.approx(accuracy, abs=1e-4)
 
 
 def test_the_real_communities_have_their_known_mean_and_groups():
