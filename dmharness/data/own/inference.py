@@ -107,19 +107,18 @@ def fit_column(
 
     Free text and paths of images are read only for a `backbone`.
     """
-    fitted: Fitted | LeftOut = LeftOut("")
-    found: Media | None
-    if kind == "image" or kind == "text":
-        found = kind
-    else:
-        found = None if kind or needed else _evident_media(cells)
-        if not (found and backbone):
-            fitted = _fit_plain_column(cells, kind, needed)
-    if not isinstance(fitted, LeftOut) or not (found := found or fitted.media):
+    found = kind if kind == "image" or kind == "text" else None
+    is_open = not (kind or needed)
+    if backbone and is_open:
+        found = _evident_media(cells)
+    fitted = LeftOut("") if found else _fit_plain_column(cells, kind, needed)
+    if not isinstance(fitted, LeftOut):
+        return fitted
+    if not (found := found or (_evident_media(cells) if is_open else None) or fitted.media):
         return fitted
     if backbone:
         return ColumnSchema(found), media.read_media(cells, ColumnSchema(found))
-    reason = f"{_MEDIA_NAMES[found]}, which needs `model: {{backbone: ...}}`"
+    reason = f"{_MEDIA_NAMES[found]}, for which `model: {{backbone: ...}}` is needed"
     return replace(fitted, reason=reason, media=found)
 
 
@@ -128,7 +127,9 @@ def _evident_media(cells: RawColumn) -> Media | None:
     if not is_text(cells.values):
         return None
     head = _head(cells)
-    if not len(head := head.filter(pc.not_equal(head, ""))):
+    head = head.filter(pc.not_equal(head, ""))
+    # The patterns below are slow to compile, and a file may have thousands of columns of numbers.
+    if matching(head, r"[-+.,\deE ]*").all():
         return None
     is_a_path = matching(head, f".*{images.PICTURE.pattern}") & ~matching(head, r"\w\w+://.*")
     if is_a_path.mean() <= 0.5 and matching(head, _SENTENCE).mean() <= 0.5:

@@ -201,6 +201,8 @@ def _labels_of_one_score(cells: RawColumn, entry: OwnData, name: str) -> Labels:
 def _classes(cells: RawColumn, schema: ScoreSchema) -> tuple[list[str], str]:
     """Return the class of each score, and for the summary, how they were matched."""
     found = list(read_categories(cells)[1].categories)
+    if not found:
+        raise DataError(f"{_place(cells)} has no values.")
     positions = [str(position) for position in range(schema.width)]
     keys = set(map(value_key, found))
     named = _named_classes(schema.columns, found)
@@ -218,8 +220,10 @@ def _classes(cells: RawColumn, schema: ScoreSchema) -> tuple[list[str], str]:
     rule = f"Labels must be the positions of their scores, from 0 to {schema.width - 1}"
     if schema.columns:
         rule += f", or be named by the columns {listed(map(quoted, schema.columns))}"
-    odd = listed(quoted(name) for name in found if value_key(name) not in positions)
-    raise DataError(f"{_place(cells)} has {odd}, which cannot be matched with the scores. {rule}.")
+    odd = [name for name in found if value_key(name) not in positions]
+    odd = [name for name in odd if _named_classes(schema.columns, [name]) is None] or odd
+    cause = f"has {listed(map(quoted, odd))}, which cannot be matched with the scores"
+    raise DataError(f"{_place(cells)} {cause}. {rule}.")
 
 
 def _named_classes(columns: Sequence[str], found: Collection[str]) -> list[str] | None:

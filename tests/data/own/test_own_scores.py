@@ -64,6 +64,8 @@ def test_columns_are_matched_with_their_classes(read, names, classes):
     ("names", "classes", "cause"),
     [
         (["a", "b", "c"], ["cat", "dog", "cow"], "cannot be matched"),
+        (["p_cat", "p_dog"], ["cat", "dog", "dgo"], "has 'dgo', which"),
+        (["a", "b", "c"], [None] * 3, "has no values"),
         (["a", "b", "c"], [1, 2, 3], "has '3', which cannot be matched.*from 0 to 2"),
         (["p2", "p0", "p1"], [0, 1, 2], "or go by their names"),
         (["p1", "p2", "p3"], [1, 2, 2], "or go by their names"),
