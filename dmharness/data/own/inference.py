@@ -124,7 +124,7 @@ def fit_column(
 
 def _evident_media(cells: RawColumn) -> Media | None:
     """Recognise paths and sentences whatever the column's name is, and even if they repeat."""
-    if not is_text(cells.values):
+    if not (is_text(cells.values) or pa.types.is_dictionary(cells.values.type)):
         return None
     head = _head(cells)
     head = head.filter(pc.not_equal(head, ""))

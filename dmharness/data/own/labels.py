@@ -55,7 +55,8 @@ class Labels:
 
     @property
     def named(self) -> pd.Categorical:
-        return pd.Categorical.from_codes(self.values, pd.Index(self.classes))
+        classes: pd.Index[Any] = pd.Index(self.classes)
+        return pd.Categorical.from_codes(self.values, classes)
 
     def describe(self) -> str:
         values = self.values[self.known]

@@ -1,6 +1,7 @@
 """Read columns of free text and of photographs' paths, from which a backbone computes features."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,7 @@ def list_files(table: RawTable, name: str) -> None:
         raise DataError(f"The name of the file {odd} is not UTF-8 text. Rename it.") from None
 
 
-def contents(values: Strings, column: ColumnSchema) -> NDArray[Any]:
+def contents(values: Iterable[Any], column: ColumnSchema) -> NDArray[Any]:
     """Return keys that are equal for identical files, or texts that differ in case or spaces."""
     if column.kind == "image":
         return np.array([file_digest(path) for path in values], dtype=object)

@@ -352,7 +352,8 @@ def _fit(
     else:
         values = {name: each for name, (_, each) in fitted.items()}
         originals = {name: each for name, each in values.items() if name in read_by_tasks}
-        originals |= {} if domain is None else {domain: file.domains}
+        if domain is not None and file.domains is not None:
+            originals[domain] = file.domains
         file.left_out |= _giveaways(values, file.labels, kept, originals)
         columns = {name: each for name, (each, _) in fitted.items() if name not in file.left_out}
         if not columns:

@@ -139,7 +139,7 @@ def _domain_parts(
         sizes.append(f"{quoted(name)} ({len(train):,} and {len(parts[name][1][1]):,}{labels})")
     notes.append(
         f"The domains, with their training and test rows, are {listed(sizes)}. The first has the "
-        "most labels, and is the source unless a task chooses another."
+        "most labels, and a task that reads one domain gets only that."
     )
     return parts
 
@@ -284,7 +284,7 @@ def _entities(files: Files, notes: list[str]) -> dict[str, Integers]:
     for name, codes in repeats.items():
         joined = _joined(entities, codes)
         # An entity that was stated may be large already, so only its growth counts.
-        largest, before = (np.bincount(each[:count]).max() for each in (joined, entities))
+        largest, before = (int(np.bincount(each[:count]).max()) for each in (joined, entities))
         if largest > max(LARGEST_ENTITY * count, before):
             cause = f"that would tie {largest / count:.0%} of the rows together"
             notes.append(f"Rows that repeat their {name} may fall in any split, since {cause}.")

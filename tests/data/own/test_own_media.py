@@ -121,6 +121,13 @@ def test_a_row_without_its_photograph_is_an_error(embeddable, listing, cell, cau
         embeddable(listing.to_csv(index=False))
 
 
+def test_paths_may_be_objects_or_a_pandas_category(embeddable, listing, tmp_path):
+    files = [tmp_path / path for path in listing["photo"]]
+    for column in (files, pd.Categorical([*map(str, files)])):
+        data, _ = embeddable(listing.assign(photo=column))
+        assert set(whole(data.source)["photo"]) == set(map(str, files))
+
+
 def test_without_a_backbone_media_are_left_out(read, listing):
     table = listing.assign(review=sentences(30), tag=["a", "b", "c"] * 10)
     data, summary = read(table.to_csv(index=False), kinds={"tag": "text"})
