@@ -47,8 +47,9 @@ SELECTORS = ("family", "encoder")
 """The keys of `model` that choose the network. A task that states one overrides both."""
 
 Defaults = Mapping[str, Mapping[str, object]]
-HEAD_DEFAULTS: Defaults = {}
-"""For a head on a backbone's features. They override the task's defaults, and not the dataset's."""
+HEAD_DEFAULTS: Defaults = {"model": {"latent": 64}, "train": {"max_epochs": 40}}
+"""For a head on a backbone's features, which has many classes to tell apart and learns quickly.
+The task's and the dataset's defaults override them."""
 
 SpecLike = str | PathLike[str] | Mapping[str, Any] | Spec
 
@@ -382,7 +383,7 @@ class _Planner:
             else:
                 data = self._look_up(self.registry.datasets, dataset)
                 has_backbone = _has_backbone(stated["model"], task.defaults, data.defaults)
-            layers = task.defaults, HEAD_DEFAULTS if has_backbone else {}, data.defaults
+            layers = HEAD_DEFAULTS if has_backbone else {}, task.defaults, data.defaults
             defaults = {
                 name: {key: value for each in layers for key, value in each.get(name, {}).items()}
                 for name in ("model", "train")

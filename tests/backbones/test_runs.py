@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from dataclasses import make_dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -11,11 +12,11 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 import dmharness
-from dmharness import Data, Dataset, Domain, Rows
+from dmharness import Circumstances, Data, Dataset, Domain, Rows
 from dmharness.backbones.checkpoints import in_folder
 from dmharness.cli import app
 from dmharness.errors import PredictionWarning, UserError
-from dmharness.execution import work
+from dmharness.execution import scoring, work
 from dmharness.execution.pool import PoolOptions
 from dmharness.execution.runner import Run
 
@@ -54,6 +55,8 @@ def shops(reviews):
 @pytest.fixture
 def run(tmp_path, shops, monkeypatch):
     monkeypatch.setattr("dmharness.reporting.leaderboard.write", lambda folder: [])
+    # The intrinsic measures would take most of the time of so short a run.
+    monkeypatch.setattr(scoring, "measure", lambda *_, **__: make_dataclass("Measures", [])())
 
     def run(spec, jobs=1, **options):
         return dmharness.run(spec, tmp_path / "out", jobs=jobs, add=shops, quiet=True, **options)
@@ -177,6 +180,33 @@ def test_backbones_make_tables_and_revisions_make_keys(run, copy_of, tmp_path, c
 def test_a_worker_process_gets_the_features(run, tiny, shops):
     results = run(spec_of({"dataset": "shops"}, tiny / "bert"), time_limit=300)
     assert (set(results["status"]), results["accuracy"][0]) == ({"ok"}, 1)
+
+
+def test_a_head_has_defaults_that_the_task_and_the_spec_override(cell_of):
+    def settings(task, **sections):
+        table = cell_of("erm", {"task": task, "dataset": "toy"}, **sections).table
+        return table.model.values.latent, table.train.values.max_epochs
+
+    model = {"backbone": "any"}
+    assert settings("adaptation") == (32, None)
+    assert settings("adaptation", model=model) == (64, 40)
+    assert settings("adaptation", model=model, train={"steps": 900}) == (64, None)
+    assert settings("fairness", model=model) == (16, 40)
+
+
+@pytest.mark.parametrize(
+    ("rival", "rows", "is_skipped"),
+    [
+        ("boosted-trees", 50, False),
+        ("boosted-trees", 400, True),
+        ("logistic-regression", 2000, False),
+    ],
+)
+def test_trees_are_no_cheap_rival_on_wide_features(cell_of, rival, rows, is_skipped):
+    cell = cell_of(rival, {"task": "calibration", "dataset": "toy"}, model={"backbone": "any"})
+    known = Circumstances(input_shape=(2048,), classes=31, rows=rows)
+    cell = replace(cell, listed=False, table=replace(cell.table, circumstances=known))
+    assert bool(cell.skip_reason) == is_skipped
 
 
 def test_a_dry_run_embeds_one_batch(tiny, shops, computed, feature_folder):
