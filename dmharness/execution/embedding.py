@@ -69,6 +69,8 @@ def stand_in(table: Table, data: Data, hardware: Hardware) -> tuple[Data, float]
 
 def check_backbone(table: Table, data: Data) -> None:
     if cause := features.unsuited(data.media, table.backbone):
+        if data.reading and not data.media:
+            cause += ", or say which column it should read, as in `kinds: {COLUMN: text}`"
         raise SpecError(f"{table.location}: {table.dataset.name}: {cause}.")
 
 
