@@ -4,7 +4,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -58,14 +58,10 @@ class FrozenTower:
                 yield part, self._features(ahead.popleft().result())
 
     def _features(self, inputs: Inputs) -> NDArray[np.float32]:
-        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
         # A GPU's convolutions keep three digits by default, and all devices share one cache.
-        before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-        try:
-            with torch.inference_mode():
-                output = self.load()({name: each.to(self.device) for name, each in inputs.items()})
-        finally:
-            convolutions.fp32_precision = before
+        exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+        with exact if self.device.type == "cuda" else nullcontext(), torch.inference_mode():
+            output = self.load()({name: each.to(self.device) for name, each in inputs.items()})
         if not output.isfinite().all():
             raise self.checkpoint.error("gives NaN or infinite features")
         return np.asarray(output.cpu().numpy(), np.float32)

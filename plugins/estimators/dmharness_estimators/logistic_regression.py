@@ -24,7 +24,10 @@ class LogisticRegression(Estimator):
     def fit(self, train: Split, validation: Split, classes: int) -> Arrays:
         from sklearn import linear_model
 
-        model = linear_model.LogisticRegression(C=self.options.C, max_iter=1000)
+        model, inverse = linear_model.LogisticRegression(max_iter=1000), self.options.C
+        # scikit-learn 1.10 deprecates C in favour of alpha.
+        has_alpha = "alpha" in model.get_params()
+        model.set_params(**({"alpha": 1 / inverse} if has_alpha else {"C": inverse}))
         model.fit(*labelled(train))
         seen = np.isin(range(classes), model.classes_)
         return {"weight": model.coef_.T.astype(np.float64), "bias": model.intercept_, "seen": seen}
