@@ -96,6 +96,13 @@ class BackboneRecord(Record):
     """Its commit on the Hugging Face Hub, or for a folder the digest of its files."""
 
 
+class PartRecord(Record):
+    """Marks a table as one column of a larger one, which also has the mean of its parts."""
+
+    of: str
+    title: str
+
+
 class TableRecord(Record):
     """One task on one dataset at one site."""
 
@@ -121,6 +128,7 @@ class TableRecord(Record):
     left_out: dict[str, str] = {}
     """Columns that the task kept from the model, each with the reason."""
     seeds_per_stack: int = 0
+    part: PartRecord | None = None
     report: ReportRecord | None = None
     """None if the task had no report, so that the defaults served."""
     cells: list[CellRecord]

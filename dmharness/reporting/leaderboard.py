@@ -11,6 +11,7 @@ from dmharness.records import MANIFEST_FILE, RESULTS_FILE, TRIALS_FILE, DatasetR
 from dmharness.reporting import across, document as doc, files, results, sections, tables
 from dmharness.reporting.answer import Lines, answer, as_paragraph, in_brief
 from dmharness.reporting.document import Block, Bullets, Heading, Link, Page, Paragraph, sentence
+from dmharness.reporting.pooling import Pooled, pooled
 from dmharness.reporting.sheets import Line
 from dmharness.reporting.standings import Standings, by_task
 from dmharness.text import counted, one_line
@@ -101,8 +102,10 @@ class _Plan:
         self.answers = {standings: answer(standings) for standings in board}
         paragraphs = {standings: as_paragraph(each) for standings, each in self.answers.items()}
         from_plugins = [page for make in reports.pages if (page := make(board))]
-        front, *others = _pages(manifest, paragraphs, from_plugins)
-        expected = [*files.expected(front, others), files.standings_sheet(_standings(board))]
+        wholes = pooled(board)
+        front, *others = _pages(manifest, paragraphs, wholes, from_plugins)
+        lines = _standings([*board, *(whole.mean for whole in wholes)])
+        expected = [*files.expected(front, others), files.standings_sheet(lines)]
         self.stale = [file for file in expected if not file.is_current(folder)]
         self.left_over = files.left_over(folder, expected)
         self.readmes = files.stale_readmes(folder, _excerpts(front))
@@ -124,7 +127,10 @@ def _standings(board: Sequence[Standings]) -> Iterator[Line]:
 
 
 def _pages(
-    manifest: Manifest, answers: Mapping[Standings, doc.Text], others: list[Page]
+    manifest: Manifest,
+    answers: Mapping[Standings, doc.Text],
+    wholes: Sequence[Pooled],
+    others: list[Page],
 ) -> list[Page]:
     """Return the front page, then the rest. With many tables, each task has a page of its own."""
     board = list(answers)
@@ -144,7 +150,9 @@ def _pages(
     if summaries := [*across.gaps(board), *across.average_ranks(board)]:
         blocks += [Heading("Across tables"), *summaries]
     if board:
-        blocks += [Heading("Overview"), *tables.overviews(board), *in_full]
+        singles = [standings for standings in board if not standings.table.record.part]
+        overviews = [*tables.overviews(singles), *map(tables.of_parts, wholes)]
+        blocks += [Heading("Overview"), *overviews, *in_full]
     has_saved = any(row.saved for standings in board for row in standings.table.rows)
     guide = CHOICES, PLACES, CROSS_FITTED if has_saved else SINGLE_RUNS, BARS, TIMES
     blocks += [Heading("How to read this page"), Bullets(guide), *_provenance(manifest)]

@@ -23,6 +23,7 @@ LATEX_SYMBOLS = {
     '"': r"\texttt{\char34}",
     "±": r"$\pm$",
     "↑": r"$\uparrow$",
+    "→": r"$\rightarrow$",
     "↓": r"$\downarrow$",
     "²": r"$^2$",
     "†": r"\dag{}",

@@ -9,6 +9,7 @@ from typing import get_args
 from dmharness.records import Column, Role
 from dmharness.reporting.answer import missed_slack
 from dmharness.reporting.document import Strong, Table, Text, capitalised, inline, listed, sentence
+from dmharness.reporting.pooling import Pooled
 from dmharness.reporting.results import Row, fixed_settings
 from dmharness.reporting.standings import Standings, by_task, entrants
 from dmharness.reporting.statistics import number, with_margin
@@ -63,15 +64,14 @@ def seeds_phrase(standings: Standings) -> str:
 
 
 def results(standings: Standings) -> Table:
-    record, places, columns = standings.table.record, standings.places, standings.report.columns()
+    record, columns = standings.table.record, standings.report.columns()
     has_slack = any(row.slack for row in standings.table.rows)
     body: list[list[Text]] = []
     for row in _ordered(standings):
-        unranked = "unranked" if row.competes else row.role
         slack = f"{row.slack}, {'not met‡' if row.slack_misses else 'met'}" if row.slack else "none"
         body.append(
             [
-                f"{places[row]}{_dagger(standings, row)}" if row in places else unranked,
+                _place(standings, row),
                 Strong(row.label) if row is standings.recommended else row.label,
                 *(format_cell(standings, row, column.name) for column in columns),
                 *([slack] if has_slack else []),
@@ -88,6 +88,27 @@ def results(standings: Standings) -> Table:
     ]
     notes += [f"Options: {'; '.join(options)}"] if options else []
     return Table(record.name, _caption(standings), header, body, _sentences(notes))
+
+
+def of_parts(whole: Pooled) -> Table:
+    """Set the parts side by side, as papers do, and rank the rows by their mean."""
+    mean, record = whole.mean, whole.mean.table.record
+    column, body = record.columns[0], []
+    for row in _ordered(mean):
+        line: list[Text] = [_place(mean, row), row.label]
+        for part in whole.parts:
+            own = next(each for each in part.table.rows if each.label == row.label)
+            text = number(own.mean(column.name).value) if own.status == "ok" else own.status
+            line.append(Strong(text) if own is part.recommended else text)
+        body.append([*line, format_cell(mean, row, column.name)])
+    titles = [part.title for each in whole.parts if (part := each.table.record.part)]
+    caption = (
+        f"{capitalised(record.task)} on {record.dataset}: {_heading(column)}, as "
+        f"{seeds_phrase(mean)}. Each column is tuned by itself, and bold marks its choice on "
+        "validation. Places are those of the mean, whose interval holds for these columns only."
+    )
+    notes = _sentences(_row_notes(mean))
+    return Table(record.name, caption, ["Place", "Method", *titles, "Mean"], body, notes)
 
 
 def intrinsic(standings: Standings) -> Table | None:
@@ -138,6 +159,12 @@ def _ordered(standings: Standings) -> list[Row]:
     references = standings.table.record.references
     others.sort(key=lambda row: (get_args(Role).index(row.role), row.method in references))
     return [*standings.places, *others]
+
+
+def _place(standings: Standings, row: Row) -> str:
+    if row in standings.places:
+        return f"{standings.places[row]}{_dagger(standings, row)}"
+    return "unranked" if row.competes else row.role
 
 
 def _dagger(standings: Standings, row: Row) -> str:
@@ -225,6 +252,8 @@ def _column_notes(standings: Standings) -> list[str]:
 
 def overviews(board: Sequence[Standings]) -> list[Table]:
     """Set every method beside every table. If that is too wide, split it by task and further."""
+    if not board:
+        return []
     if len(board) <= WIDEST:
         return [_overview("overview", board, [f"{s.title}: {_metrics(s)}" for s in board])]
     tables = []
