@@ -149,7 +149,9 @@ class Step:
     latent: Tensor  # [R, n, latent]
     labels: Tensor  # [R, n]; UNLABELLED, or NaN for regression, where a row has none
     groups: Tensor  # [R, n]
+    rows: Tensor  # [R, n], each row's position in its split, for a memory bank
     labelled: Tensor  # [n], boolean
+    unlabelled: Tensor  # [m], the positions of the other rows; unlike a mask, they can be replayed
     losses: Tensor  # [R, n], each row's task loss, which means nothing if it is unlabelled
     row_weights: Tensor  # [n]; they undo the balancing of batches, and are 0 if unlabelled
     task_loss: Tensor  # [R], the mean of `losses`
@@ -158,7 +160,8 @@ class Step:
     penalty: Callable[[], Tensor]
     """Returns the method's own penalty [R] on the task's clouds."""
     second_view: Callable[[], tuple[Tensor, Tensor]]
-    """Runs the model on the same rows with fresh noise, and returns the latent and the logits."""
+    """Runs the model on the same rows with fresh noise and a fresh augmentation, and returns the
+    latent and the logits. On validation rows, only this view is augmented."""
 
     def mean(self, values: Tensor) -> Tensor:
         """Return the mean [R] of values [R, n] over the labelled rows, as for `task_loss`."""
@@ -180,6 +183,8 @@ class Method(nn.Module, base.Candidate, ABC):
     replayable: ClassVar[bool] = False
     """Whether a step can be recorded once and replayed: it runs the same tensor operations every
     time, reads no value back to the host, and takes its noise from `Setup.randomness`."""
+    compares_views: ClassVar[bool] = False
+    """Whether it is of no use in a table where `Step.second_view` cannot differ from the first."""
     unknown_offset: ClassVar[bool] = False
     """Whether `divergence` holds a constant that nobody knows, so that no slack can bound it."""
     critic_steps: int = 1

@@ -74,11 +74,18 @@ class Batches:
         groups = np.flatnonzero(labelled if labelled_only else counts)
         sizes = per_stratum[groups]
         self.sizes: list[int] = sizes.tolist()
+        self.whole_size = int(per_stratum.sum())
+        """The rows that a batch would have if no stratum were skipped."""
+        drawn = np.isin(np.arange(len(counts)).repeat(per_stratum), groups)
+        self.places = torch.from_numpy(np.flatnonzero(drawn)).to(device)
+        """Where each row of a batch would lie among those."""
+        self.split_size = len(first.labels)
 
         # Groups are drawn equally, so each row stands for its group's share of the population.
         weights = np.repeat(labelled[groups] / labelled.sum() / sizes, sizes)
         self.row_weights = torch.tensor(weights, dtype=torch.float32, device=device)
         self.labelled = self.row_weights > 0
+        self.unlabelled = torch.from_numpy(np.flatnonzero(weights == 0)).to(device)
         self.groups = torch.from_numpy(np.concatenate([s.groups for s in splits.values()])).to(
             device
         )

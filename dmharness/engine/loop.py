@@ -16,7 +16,9 @@ from dmharness.contracts.task import Batch, Objective, Split
 from dmharness.engine.batches import Batches, labelled_mass
 from dmharness.engine.network import Network
 from dmharness.engine.terms import Term
+from dmharness.errors import SpecError
 from dmharness.spec.cells import Cell, Hyperparameters
+from dmharness.training.augmentation import DRAWS_PER_IMAGE, RandomAffine
 from dmharness.training.layers import automatic_precision, evaluating
 from dmharness.training.optimiser import StackedAdamW
 from dmharness.training.randomness import Randomness
@@ -38,6 +40,19 @@ class Replica:
     hyperparameters: Hyperparameters
     split: int | None = None
     """The seed of its split, if that is not its own. Trials share the final runs' folds."""
+
+
+class _View:
+    """The noise of one pass through the network.
+
+    The second view has streams of its own, so that asking for it does not change the first.
+    """
+
+    def __init__(self, seeds: Sequence[int], name: str, device: torch.device) -> None:
+        self.latent, self.dropout, self.maps = (
+            Randomness(seeds, name + purpose, device)
+            for purpose in ("latent noise", "dropout", "augmentation")
+        )
 
 
 class Trainer:
@@ -64,14 +79,22 @@ class Trainer:
         self._needs = frozenset(need for part in parts for need in part.plugin.needs)
         self._has_penalty = cell.has_penalty
 
-        self.noise = Randomness(seeds, "latent noise", device)
-        self.dropout = Randomness(seeds, "dropout", device)
+        self._first, self._second = (_View(seeds, name, device) for name in ("", "second "))
+        self.noise = self._first.latent
         self._model_noise = Randomness(seeds, "model", device)
         dtype, shape = getattr(torch, self.options.precision), first.inputs.shape[1:]
         widths = model_options[0].latent, int(first.groups.max()) + 1, math.prod(shape)
         setup = Setup(*widths, self._model_noise, dtype, classes, shape)
         self.network = Network(table.family, model_options, setup, Need.POSTERIOR in self._needs)
         self.objective = self.task.objective(setup).to(device)
+        self._augment = RandomAffine(shape, device) if self.options.augments(shape) else None
+        has_noise = self._augment or self.network.has_dropout or self.network.sampled
+        for part in parts:
+            if part.plugin.compares_views and table.family.rowwise and not has_noise:
+                raise SpecError(
+                    f"{part.plugin.name} needs two views that differ. "
+                    "Set `train.augment` or `model.dropout`"
+                )
 
         # The baseline trains on the batches of the methods, so that the penalty is all that sets
         # them apart. It skips the unlabelled rows only where they cannot change its training.
@@ -204,7 +227,9 @@ class Trainer:
                 latent=batch.latent,
                 labels=batch.labels,
                 groups=batches.groups.take(rows),
+                rows=rows % batches.split_size,
                 labelled=batches.labelled,
+                unlabelled=batches.unlabelled,
                 losses=losses,
                 row_weights=batches.row_weights,
                 task_loss=task_loss,
@@ -224,7 +249,8 @@ class Trainer:
     def _validate(self) -> tuple[Tensor, Tensor]:
         """Return losses and a slack's excesses [batches, R], always on the same rows and noise."""
         with evaluating(*self.terms, *self._modules()), ExitStack() as streams:
-            for noise in (self.noise, self._model_noise, *(term.noise for term in self.terms)):
+            own = self.noise, self._second.latent, self._second.maps, self._model_noise
+            for noise in (*own, *(term.noise for term in self.terms)):
                 streams.enter_context(noise.repeated())
             each = [self._replayed_measure(self._measure, rows) for rows in self.validation_rows]
         losses, excesses = torch.stack(each, 1)
@@ -269,13 +295,18 @@ class Trainer:
         return term.excess(conditions, partial(self.task.null_clouds, batch, term.noise))
 
     def _second_view(self, batches: Batches, rows: Tensor) -> tuple[Tensor, Tensor]:
-        again = self._forward(batches, rows)
+        again = self._forward(batches, rows, second=True)
         return again.latent, again.logits
 
-    def _forward(self, batches: Batches, rows: Tensor) -> Batch:
+    def _forward(self, batches: Batches, rows: Tensor, second: bool = False) -> Batch:
         inputs, labels = batches.gather(rows)
+        view, training = self._second if second else self._first, batches is self.batches
+        if self._augment and (training or second):
+            # Skipped rows get their draws too, so that `erm` sees the images that a method sees.
+            draws = view.maps.uniform(batches.whole_size, DRAWS_PER_IMAGE)
+            inputs = self._augment(inputs, draws.index_select(1, batches.places))
         width = self.network.latent_width
-        drawn = self.noise.normal(rows.shape[1], width) if self.network.sampled else None
-        dropout = self.dropout if batches is self.batches else None
+        drawn = view.latent.normal(rows.shape[1], width) if self.network.sampled else None
+        dropout = view.dropout if training else None
         latent, logits, log_density = self.network(inputs, drawn, dropout)
         return Batch(inputs, labels, latent, logits, log_density, batches.sizes, self._needs)

@@ -131,6 +131,8 @@ class TrainOptions(Options):
     weight_decay: Annotated[float, Field(ge=0)] = 1.0
     ramp: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The share of the steps over which the matching weight rises from 0."""
+    augment: Literal["affine"] | None = None
+    """Rotate, zoom, shear and shift each training image a little, at random."""
     multiplier_cap: Annotated[float, Field(gt=0)] | None = None
     """The most weight that a slack may reach. Without it, the top of the method's range."""
     early_stopping: bool = True
@@ -151,6 +153,11 @@ class TrainOptions(Options):
             causes["train.patience"] = causes["train.early_stopping"] = cause
         if not self.early_stopping and not table.matches:
             causes["train.ramp"] = "only erm runs, and `train.early_stopping` is false"
+        if self.augment and table.input_shape and not self.augments(table.input_shape):
+            causes["train.augment"] = (
+                "only pixel arrays [channels, height, width] can be augmented, and the inputs "
+                f"have the shape {list(table.input_shape)}"
+            )
         if not table.has_slack:
             causes["train.multiplier_cap"] = "no method that runs has a slack (`delta`)"
         if self.steps <= FEWEST_STEPS_BY_EPOCHS:
@@ -159,6 +166,9 @@ class TrainOptions(Options):
                 f"and `train.steps` is {self.steps}"
             )
         return causes
+
+    def augments(self, input_shape: tuple[int, ...]) -> bool:
+        return self.augment is not None and len(input_shape) == 3
 
     def steps_for(self, rows: int) -> int:
         """Return the number of steps to take on that many training rows."""
