@@ -17,6 +17,7 @@ from dmharness.checks.synthetic import (
     FourClasses,
     RealLabels,
     SquashedMeans,
+    ThreeDomains,
     TwoClasses,
 )
 from dmharness.contracts.data import Data, Dataset
@@ -180,6 +181,8 @@ class Subject:
         if issubclass(plugin, Model):
             model = {"encoder" if kind == "encoder" else "family": plugin.name}
             models = {plugin.name: plugin} if kind == "model" else models
+        elif getattr(plugin, "compares_views", False):
+            model = {"dropout": 0.5}
         entry: Any = row if method is plugin else model or table
         entry.update(self.options)
         registry = Registry()
@@ -262,7 +265,7 @@ def _settings(subject: Subject) -> Iterator[list[Setting]]:
         sized = [Setting(f"inputs {list(s)}", options={"input_shape": s}) for s in shapes]
         yield from [sized] if issubclass(plugin, Encoder) else ([each] for each in sized)
     elif issubclass(plugin, Task) or plugin.suits is not None:
-        choices = [[TwoClasses, RealLabels, *subject.at_hand("dataset").values()]]
+        choices = [[TwoClasses, RealLabels, ThreeDomains, *subject.at_hand("dataset").values()]]
         choices += [] if issubclass(plugin, Task) else [[FourClasses], [RealLabels]]
         for task in [plugin] if issubclass(plugin, Task) else _suited_tasks(subject):
             for datasets in [[subject.dataset]] if subject.dataset else choices:

@@ -29,6 +29,8 @@ class TwoClasses(Dataset):
     name = "synthetic-classes"
     cuts: tuple[float, ...] = (0.5,)
     """The values of a real outcome at which the next class begins."""
+    other_shifts: tuple[float, ...] = ()
+    """The shift of each further domain."""
 
     def load(self, paths: Mapping[str, Path]) -> Data:
         generator = np.random.default_rng(0)
@@ -43,7 +45,13 @@ class TwoClasses(Dataset):
 
         classes = tuple(map(str, range(len(self.cuts) + 1))) if self.cuts else ()
         source = Domain("source", rows(400, 0), rows(120, 0))
-        return Data(classes, source, Domain("target", rows(400, 0.5), rows(120, 0.5)))
+        target = Domain("target", rows(400, 0.5), rows(120, 0.5))
+        others = (Domain(f"at {by}", rows(400, by), rows(120, by)) for by in self.other_shifts)
+        return Data(classes, source, target, tuple(others))
+
+
+class ThreeDomains(TwoClasses):
+    name, other_shifts = "synthetic-three-domains", (-0.5,)
 
 
 class FourClasses(TwoClasses):

@@ -32,11 +32,12 @@ def splits_stack(subject: Subject) -> None:
     may_be_uneven = any(each.train.is_constrained for each in subject.rehearsals[0].data.domains)
     for name in ("train", "validation", "test"):
         splits = getattr(first, name), getattr(second, name)
+        groups = first.groups_in(name)
         for split in splits:
             if split.inputs.dtype != np.float32 or not np.isfinite(split.inputs).all():
                 raise Breach(f"the {name} inputs are not all finite and float32")
-            if set(split.groups.tolist()) != set(range(len(first.groups))):
-                raise Breach(f"the {name} groups are not the indices of {first.groups}")
+            if set(split.groups.tolist()) != set(range(len(groups))):
+                raise Breach(f"the {name} groups are not the indices of {groups}")
         sizes = [(split.inputs.shape, np.bincount(split.groups).tolist()) for split in splits]
         if sizes[0] != sizes[1] and not may_be_uneven:
             raise Breach(f"two seeds give {name} shapes and group sizes {sizes[0]} and {sizes[1]}")

@@ -125,6 +125,18 @@ class Problem:
     """`Groups.rule`, by which a saved model finds a new row's group if a post-processor asks."""
     decision: Decision = field(default_factory=Decision)
     """The metric that decisions are made for. The engine fits a threshold to it."""
+    unseen_groups: tuple[str, ...] = ()
+    """Groups that only the test split has. They are numbered after `groups`."""
+    withheld_rows: Split | None = None
+    """Further rows that only the oracle score sees, in place of `withheld_labels`."""
+
+    @property
+    def has_oracle(self) -> bool:
+        return self.withheld_labels is not None or self.withheld_rows is not None
+
+    def groups_in(self, split: str) -> tuple[str, ...]:
+        """Return the names of the groups that the split of this name must have."""
+        return self.groups + self.unseen_groups if split == "test" else self.groups
 
 
 @dataclass(frozen=True)
@@ -356,7 +368,7 @@ class Task(ABC):
         return 0.5
 
     def oracle_score(self, validation: Predictions) -> float:
-        """Return the selection score on `Problem.withheld_labels`, if there are any."""
+        """Return the selection score on `Problem.withheld_labels` or `Problem.withheld_rows`."""
         raise NotImplementedError(f"task '{self.name}' withholds labels but has no oracle_score")
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """Adaptation on the leaderboard: what choosing without target labels costs."""
 
+from collections.abc import Iterator
 from typing import ClassVar
 
 from dmharness import hookimpl
@@ -14,6 +15,9 @@ from dmharness.reporting import (
     with_margin,
 )
 
+REWARD_CONFIDENCE = ("entropy", "information", "density")
+"""These scorers change if the logits are merely scaled, which changes no prediction."""
+
 
 class AdaptationReport(TaskReport):
     task = "adaptation"
@@ -22,7 +26,13 @@ class AdaptationReport(TaskReport):
     def ranking_rule(self) -> str:
         names = list(self.table.record.test_rows)
         pair = f", adapting from {listed(names[:-1])} to {names[-1]}" if names else ""
+        if self._is_transductive:
+            pair += ", whose rows are both scored and trained on without labels"
         return super().ranking_rule() + pair
+
+    @property
+    def _is_transductive(self) -> bool:
+        return self.table.record.options.get("evaluate_on") == "all"
 
     def sampling_error(self, row: Row, column: Column) -> float:
         record = self.table.record
@@ -38,7 +48,24 @@ class AdaptationReport(TaskReport):
         return row.mean(f"{column.name.removeprefix('target_')}_least_error").value
 
     def caveat(self, row: Row) -> str:
-        return " ".join(filter(None, (self._lack_of_labels(), self._against_oracle(row))))
+        caveats = self._lack_of_labels(), self._against_oracle(row), *self._of_options()
+        return " ".join(filter(None, caveats))
+
+    def _of_options(self) -> Iterator[str]:
+        options = self.table.record.options
+        if self._is_transductive:
+            yield (
+                "The target rows that were scored were also trained on, without their labels, so "
+                "new rows may score lower."
+            )
+        if options.get("centre_domains"):
+            yield "The saved model subtracts the target's mean, so give it only target rows."
+        has_rivals = any(row.role == "rival" or "+" in row.method for row in self.table.rows)
+        if has_rivals and options.get("scorer") in REWARD_CONFIDENCE:
+            yield (
+                f"The scorer `{options['scorer']}` reads the model's confidence, which a loss such "
+                "as mcc raises whether or not it is right. The default scorer does not."
+            )
 
     def _lack_of_labels(self) -> str:
         known = self.table.record.facts.get("labelled_target_rows")

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from scipy.special import entr, log_softmax, softmax
 
 from dmharness import Predictions
+from dmharness.data.domains import decision_score
 
 from .importance import controlled_mean, importance_weights
 
@@ -42,7 +43,7 @@ def _flat(values: Any, rows: NDArray[np.int64]) -> NDArray[np.float32]:
 
 def source_accuracy(source: Predictions, target: Predictions) -> float:
     """Return the metric that decisions are judged by, which is the accuracy unless stated."""
-    return source.decision.column.sign * source.decision.value(source)
+    return decision_score(source)
 
 
 def neighbours(source: Predictions, target: Predictions) -> float:

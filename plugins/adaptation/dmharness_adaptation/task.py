@@ -1,15 +1,11 @@
 """Domain adaptation: match the latents of labelled sources and an unlabelled target."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from pydantic import Field
-from scipy.spatial.distance import jensenshannon
 
 from dmharness import (
     UNLABELLED,
@@ -27,50 +23,32 @@ from dmharness import (
     Task,
     hookimpl,
 )
+from dmharness.data import domains
+from dmharness.data.domains import SOURCE_ACCURACY, TARGET_ACCURACY, in_target, source_rows
 from dmharness.data.splitting import encoded_splits, hold_out
 from dmharness.evaluation.scores import classification_metrics, constant_predictor, decision_columns
 from dmharness.reporting import inline
 
-from .domains import Transfer, choose, labelled, pooled
 from .scorers import SCORERS, ScorerName
 
-TARGET_ACCURACY = Column(name="target_accuracy", title="Target accuracy", better="higher")
-SOURCE_ACCURACY = Column(name="source_accuracy", title="Source accuracy", better="higher")
 LABEL_FREE = Column(name="label_free_score", title="Label-free score", better="higher")
-
-MIN_LABELS_TO_SELECT = 5
-MIN_LABELS_TO_TRAIN_PER_CLASS = 10
-"""With fewer target labels than these, an oracle would be no upper bound, and is left out."""
 
 
 def _unlabelled(split: Split) -> Split:
     return replace(split, labels=np.full_like(split.labels, UNLABELLED))
 
 
-def _in_target(predictions: Predictions) -> NDArray[np.bool_]:
-    """The target is the last group."""
-    return np.asarray(predictions.groups == predictions.groups.max())
+def _scored(chosen: domains.Transfer, whole: Split) -> Split:
+    """Leave out the target rows of any entity whose labels a source trains on.
 
-
-def _source(predictions: Predictions) -> Predictions:
-    return predictions.where(~_in_target(predictions))
-
-
-def _labelled_target(predictions: Predictions) -> Predictions:
-    return predictions.where(_in_target(predictions) & (predictions.labels != UNLABELLED))
-
-
-def _accuracy(rows: Predictions) -> float:
-    return rows.decision.value(rows, "accuracy") if len(rows.labels) else math.nan
-
-
-def _facts(source: Split, target: Split, classes: int) -> dict[str, float]:
-    known = target.labels[target.labelled]
-    facts = {"labelled_target_rows": float(len(known))}
-    if len(known):
-        counts = [np.bincount(labels, minlength=classes) for labels in (source.labels, known)]
-        facts["label_js_distance"] = float(jensenshannon(*counts, base=2))
-    return facts
+    Only a user's files number their entities across domains.
+    """
+    target = chosen.target
+    if not chosen.reading or target.train.entities is None:
+        return whole
+    known = [each.train.entities for each in chosen.sources if each.train.entities is not None]
+    fresh = ~np.isin(target.train.entities, np.concatenate(known))
+    return whole.where(np.r_[fresh, np.ones(len(target.test.labels), np.bool_)])
 
 
 class Adaptation(Task):
@@ -89,68 +67,67 @@ class Adaptation(Task):
         "train": {"steps": 2000, "batch_size": 128, "weight_decay": 0.1, "precision": "float32"},
     }
 
-    class Options(DecisionOptions, Task.Options):
-        source: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = None
-        """A domain, or a list of several to learn from together. Without it, all but the target."""
-        target: str | None = None
-        """The target domain. Without it, the dataset's own is used."""
+    class Options(domains.DomainOptions, DecisionOptions, Task.Options):
         scorer: ScorerName = "neighbours"
         """What selects a trial. None of them reads a target label."""
-
-        @property
-        def sources(self) -> tuple[str, ...]:
-            return (self.source,) if isinstance(self.source, str) else self.source or ()
-
-        @property
-        def site(self) -> str:
-            """The pair of domains, which tells this table's name from the default pair's."""
-            roles = {"from": "+".join(self.sources), "to": self.target}
-            return "-".join(f"{word}-{names}" for word, names in roles.items() if names)
+        evaluate_on: Literal["test", "all"] | None = None
+        """The target rows that are scored: by default its test split. With `all`, the whole target
+        is scored, and is also the unlabelled training set, as in most papers."""
+        centre_domains: bool | None = None
+        """Subtract from each domain's feature vectors the mean of its own training rows."""
 
     def __init__(self, options: Sequence[Options], device: torch.device) -> None:
         super().__init__(options, device)
         self.options = options[0]
         self.scorer = SCORERS[self.options.scorer]
+        self.transductive = self.options.evaluate_on == "all"
 
     def columns_for(self, problem: Problem | None) -> tuple[Column, ...]:
         if problem is not None and not problem.facts["labelled_target_rows"]:
             return LABEL_FREE, SOURCE_ACCURACY, TARGET_ACCURACY
         decision = problem.decision if problem else self.options.decision()
-        # Adaptation's plain columns are the target's.
-        first, *rest = (
-            TARGET_ACCURACY
-            if each.name == "accuracy"
-            else each.model_copy(update={"title": f"Target {inline(each.title)}"})
-            for each in decision_columns(decision)
+        return domains.target_columns(decision_columns(decision), inline)
+
+    def references_for(self, problem: Problem | None) -> Mapping[str, str]:
+        if not self.transductive:
+            return self.references
+        trained = (
+            "The same model trained on the labels of the target's training split, untuned. "
+            "Unlike the other rows, it is scored only on the target's test split."
         )
-        return first, SOURCE_ACCURACY, *rest
+        return {**self.references, "target-trained": trained}
 
     def offers(self) -> frozenset[Need]:
         return frozenset({Need.POSTERIOR, Need.CLASSES})
 
     def selection_rule(self) -> str:
-        return f"{self.scorer.rule}; no target label"
+        rule = f"{self.scorer.rule}; no target label"
+        return rule.replace("target validation row", "target row") if self.transductive else rule
 
     def prepare(self, data: Data, seed: int, validation_fraction: float) -> Problem:
-        chosen = choose(data, self.options.sources, self.options.target)
-        sources, target = chosen.sources, chosen.target
-        masks = [hold_out(s.train, s.train.labels, validation_fraction, seed) for s in sources]
-        numbers = np.arange(len(sources))
-        groups = (
-            numbers.repeat([len(source.train.labels) for source in sources]),
-            numbers.repeat([len(source.test.labels) for source in sources]),
-        )
-        (train, validation, test), encoder = encoded_splits(
-            pooled(sources), np.concatenate(masks), groups=groups
+        chosen = domains.choose(data, self.options.sources, self.options.target)
+        sources, target, centre = chosen.sources, chosen.target, bool(self.options.centre_domains)
+        (train, validation, test), encoder = domains.source_splits(
+            sources, validation_fraction, seed, centre=centre
         )
         # Stratifying the target's split would let its labels shape training.
         unstratified = np.zeros_like(target.train.labels)
         held_out = hold_out(target.train, unstratified, validation_fraction, seed)
-        (target_train, target_validation, target_test), _ = encoded_splits(
-            target, held_out, groups=len(sources), encoder=encoder
-        )
+
+        def target_splits() -> Sequence[Split]:
+            # The oracle has trained on target labels, so it keeps its test rows apart.
+            if not self.transductive or chosen.is_oracle:
+                return encoded_splits(target, held_out, groups=len(sources), encoder=encoder)[0]
+            rows = domains.joined([target.train, target.test])
+            whole = domains.encoded_whole(rows, len(sources), encoder)
+            return whole, *[_scored(chosen, whole)] * 2
+
+        if centre:  # The saved model keeps this encoder, since it is to predict target rows.
+            encoder = domains.centred(encoder, target_splits()[0])
+        target_train, target_validation, target_test = target_splits()
         has_oracle = (
-            target_test.labelled.any() and target_validation.labelled.sum() >= MIN_LABELS_TO_SELECT
+            target_test.labelled.any()
+            and target_validation.labelled.sum() >= domains.MIN_LABELS_TO_SELECT
         )
         withheld = np.concatenate([validation.labels, target_validation.labels])
         return Problem(
@@ -160,7 +137,7 @@ class Adaptation(Task):
             len(data.classes),
             groups=tuple(domain.name for domain in (*sources, target)),
             withheld_labels=withheld if has_oracle else None,
-            facts=_facts(test, target_test, len(data.classes)),
+            facts=domains.facts(test, target_test, len(data.classes)),
             encoder=encoder,
             decision=self.options.decision(data),
         )
@@ -171,39 +148,38 @@ class Adaptation(Task):
         return [[source, target] for source in sources]
 
     def score(self, validation: Predictions) -> float:
-        return self.scorer.score(_source(validation), validation.where(_in_target(validation)))
+        target = in_target(validation)
+        if self.transductive:
+            # Each fold of a saved model brings the whole target, and a row's copies would be its
+            # nearest neighbours. So only the first fold's run of target rows is kept.
+            target &= np.cumsum(np.diff(target, prepend=False)) == 1
+        return self.scorer.score(source_rows(validation), validation.where(target))
 
     def oracle_score(self, validation: Predictions) -> float:
-        rows, decision = _labelled_target(validation), validation.decision
-        return decision.column.sign * decision.value(rows) if len(rows.labels) else math.nan
+        return domains.decision_score(domains.labelled_target_rows(validation))
 
     def metrics(self, validation: Predictions, test: Predictions) -> Metrics:
-        target = _labelled_target(test)
+        target = domains.labelled_target_rows(test)
         known = len(target.labels) > 0
         return {
             **(classification_metrics(target) if known else {LABEL_FREE.name: self.score(test)}),
-            "target_accuracy": _accuracy(target),
-            "source_accuracy": _accuracy(_source(test)),
-            "validation_source_accuracy": _accuracy(_source(validation)),
+            "target_accuracy": domains.accuracy(target),
+            "source_accuracy": domains.accuracy(source_rows(test)),
+            "validation_source_accuracy": domains.accuracy(source_rows(validation)),
         }
 
     def measured(self, validation: Predictions, test: Predictions) -> dict[str, Measured]:
         """Compare the pooled sources with the target, since no source is matched with another."""
-        return {"": Measured(test.latent, _in_target(test).astype(np.int64), whiten=True)}
+        return {"": Measured(test.latent, in_target(test).astype(np.int64), whiten=True)}
 
     def reference_metrics(self, validation: Predictions, test: Predictions) -> dict[str, Metrics]:
-        constant = (constant_predictor(_source(validation), split) for split in (validation, test))
+        source = source_rows(validation)
+        constant = (constant_predictor(source, split) for split in (validation, test))
         return {"constant": self.metrics(*constant)}
 
     def oracle_data(self, data: Data) -> dict[str, Data]:
-        chosen = choose(data, self.options.sources, self.options.target)
-        target, train = chosen.target, labelled(chosen.target.train)
-        enough = MIN_LABELS_TO_TRAIN_PER_CLASS * max(2, len(np.unique(train.labels)))
-        if len(train.labels) < enough or (target.test.labels == UNLABELLED).all():
-            return {}
-        # The true sources stay as the source's test rows, so both columns keep their meaning.
-        source = replace(pooled(chosen.sources), train=train)
-        return {"target-trained": Transfer(data.classes, source, target, reading=data.reading)}
+        chosen = domains.choose(data, self.options.sources, self.options.target)
+        return domains.target_trained(chosen)
 
 
 @hookimpl

@@ -1,0 +1,1 @@
+"""The generalisation task. `task` trains, and `report` reads stored results without torch."""
