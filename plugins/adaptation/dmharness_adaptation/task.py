@@ -127,6 +127,7 @@ class Adaptation(Task):
         target_train, target_validation, target_test = target_splits()
         has_oracle = (
             target_test.labelled.any()
+            and not (self.transductive and chosen.is_oracle)
             and target_validation.labelled.sum() >= domains.MIN_LABELS_TO_SELECT
         )
         withheld = np.concatenate([validation.labels, target_validation.labels])

@@ -15,7 +15,7 @@ class GeneralisationReport(TaskReport):
             return super().ranking_rule()
         *sources, target = self.table.record.test_rows
         named = listed(sources) if len(sources) <= MOST_NAMED_SOURCES else f"{len(sources)} sources"
-        return f"{super().ranking_rule()}, generalising from {named} to {target}, never seen before"
+        return f"{super().ranking_rule()}, generalising from {named} to the unseen {target}"
 
     def least_error(self, row: Row, column: Column) -> float:
         """The plain columns are the target's."""
@@ -29,6 +29,8 @@ class GeneralisationReport(TaskReport):
         column, oracle = self.table.record.columns[0], self.table.finished(row.method, "oracle")
         if oracle is None or not oracle.mean(column.name).count:
             return caveat
+        if oracle.values(column.name).equals(row.values(column.name)):
+            return f"{caveat} Tuned on the target's labels, {row.method} would do the same."
         gain = with_margin(advantage(oracle, row, column), "+")
         return f"{caveat} Tuned on the target's labels, {row.method} would gain {gain}."
 
