@@ -30,6 +30,8 @@ from dmharness.reporting import inline
 
 MOST_ORACLE_ROWS = 10_000
 """Every run predicts these rows, and more would hardly change the oracle's choice."""
+MOST_MEASURED_SOURCES = 3
+"""Each pair of sources takes about a second to measure, in every run."""
 
 
 class Generalisation(Task):
@@ -123,7 +125,7 @@ class Generalisation(Task):
 
     def measured(self, validation: Predictions, test: Predictions) -> dict[str, Measured]:
         """Compare the sources with each other, which is what training has matched."""
-        sources = domains.source_rows(test)
+        sources = test.where(~domains.in_target(test) & (test.groups < MOST_MEASURED_SOURCES))
         # The oracle that trains on the target has a single source, and so nothing to compare.
         if not sources.groups.any():
             return {}
