@@ -57,4 +57,5 @@ class NeighbourConsistency(TargetLoss):
         if self.training:
             cosines.scatter_(2, slots, -5.0)
         nearest = cosines.topk(self.count, sorted=False).indices.flatten(1)[:, :, None]
-        return self.probs.take_along_dim(nearest, 1).unflatten(1, (-1, self.count)).sum(2)
+        votes = self.probs.take_along_dim(nearest, 1)
+        return votes.view(*probs.shape[:2], self.count, -1).sum(2)
