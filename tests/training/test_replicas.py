@@ -11,21 +11,24 @@ TASKS = {
     "six groups": FAIRNESS | {"sensitive": ["sex", "region"]},
     "calibration": {"task": "calibration", "dataset": "toy"},
     "adaptation": {"task": "adaptation", "dataset": "mnist-digits"},
+    "augmented": {"task": "adaptation", "dataset": "mnist-digits", "train": {"augment": "affine"}},
 }
 CELLS = [
     (method, task)
     for method in ("erm", "mmd", "sinkhorn", "adversarial", "vaub")
     for task in TASKS
+    if task != "augmented"
     if method != "vaub" or task not in ("logit", "calibration")
 ]
+METHODS = {name: entry.plugin for name, entry in Registry.discover().methods.items()}
 OTHER_METHODS = sorted(
-    {name for name, entry in Registry.discover().methods.items() if entry.plugin.replayable}
-    - {method for method, _ in CELLS}
+    {name for name, plugin in METHODS.items() if plugin.replayable} - {name for name, _ in CELLS}
 )
+ON_A_TARGET = {name for name, plugin in METHODS.items() if plugin.suits == ("adaptation",)}
 ALL_CELLS = CELLS + [
     (method, task)
     for method in (*OTHER_METHODS, "mmd+coral")
-    for task in ("six groups", "calibration")
+    for task in (("augmented",) if method in ON_A_TARGET else ("six groups", "calibration"))
 ]
 OWN_OPTION = {"mmd": "bandwidth", "sinkhorn": "blur", "vaub": "noise"}
 SHORT = {"steps": 12, "batch_size": 48, "precision": "float32"}
