@@ -18,7 +18,7 @@ class Consistency(TargetLoss):
     compares_views = True
 
     class Options(dmharness.Options):
-        weight: Annotated[float, Field(ge=0), Search(0.05, 2.0)] = 0.3
+        weight: Annotated[float, Field(ge=0), Search(0.05, 1.5)] = 0.3
 
     def term(self, logits: Tensor, step: Step) -> Tensor:
         again = step.second_view()[1].index_select(1, step.unlabelled)

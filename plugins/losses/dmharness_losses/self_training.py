@@ -18,7 +18,7 @@ class SelfTraining(TargetLoss):
     name = "self-training"
 
     class Options(dmharness.Options):
-        weight: Annotated[float, Field(ge=0), Search(0.1, 3.0)] = 1.0
+        weight: Annotated[float, Field(ge=0), Search(0.03, 1.0)] = 0.1
         threshold: Annotated[float, Field(ge=0, lt=1), Search(0.7, 0.99)] = 0.9
         """The probability that a prediction must exceed to become a label."""
 
