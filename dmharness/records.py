@@ -27,7 +27,9 @@ METRIC_COLUMNS = (
 RESULT_COLUMNS = (*CELL_COLUMNS, *RUN_COLUMNS, *METRIC_COLUMNS)
 """Always present, in this order. The other metrics of the tasks follow them."""
 BACKBONE_COLUMN = "backbone"
-"""It follows those, and is empty for a table without one. Earlier results lack it."""
+DOMAIN_COLUMNS = ("source", "target")
+LATER_COLUMNS = (*DOMAIN_COLUMNS, BACKBONE_COLUMN)
+"""They follow those, and are empty where they do not apply. Earlier results lack them."""
 STANDINGS_COLUMNS = ("table", "method", "role", "place", "score", "low", "high")
 BLOCKS = 20
 """The jackknife leaves out one of this many fixed blocks of rows at a time."""
@@ -129,6 +131,9 @@ class TableRecord(Record):
     """Columns that the task kept from the model, each with the reason."""
     seeds_per_stack: int = 0
     part: PartRecord | None = None
+    source: str = ""
+    target: str = ""
+    """The domains that are trained and tested on, if they differ."""
     report: ReportRecord | None = None
     """None if the task had no report, so that the defaults served."""
     cells: list[CellRecord]

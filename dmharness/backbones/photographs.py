@@ -5,14 +5,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from dmharness.data.own.images import _opened
+from dmharness.data.own.images import opened
 
 WHITE = 255
 
 
 def read_photograph(path: str) -> Image.Image:
     """Raises DataError, which names the file, if it cannot be read."""
-    with _opened(Path(path)) as stored:
+    with opened(Path(path)) as stored:
         image: Image.Image = ImageOps.exif_transpose(stored)
         if image.mode.startswith(("I", "F")):
             image = _eight_bit(image)

@@ -120,6 +120,12 @@ class Dataset(ABC):
     files: ClassVar[tuple[DataFile, ...]] = ()
     absent_columns: ClassVar[Mapping[str, str]] = {}
     """Columns that users expect and the data lacks, each with what to tell whoever names it."""
+    domains: ClassVar[tuple[str, ...]] = ()
+    """The names of its domains, if it has several. `pairs: all` needs them before it is read."""
+
+    @classmethod
+    def domain_names(cls) -> tuple[str, ...]:
+        return cls.domains
 
     @abstractmethod
     def load(self, paths: Mapping[str, Path]) -> Data:

@@ -138,6 +138,9 @@ class Problem:
         """Return the names of the groups that the split of this name must have."""
         return self.groups + self.unseen_groups if split == "test" else self.groups
 
+    domains: tuple[str, str] = ("", "")
+    """The names of the source and of the target, if the task tests on another domain."""
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -316,6 +319,14 @@ class Task(ABC):
     def __init__(self, options: Sequence[Options], device: torch.device) -> None:
         """`options` has an entry for each replica. They differ only in tuned floats."""
         self.device = device
+
+    @classmethod
+    def parts(cls, options: Any, dataset: type[Dataset]) -> Mapping[str, Options]:
+        """Return the title and the options of each column, if this table is made of several.
+
+        Each is then run as a table of its own, and the leaderboard also ranks their mean.
+        """
+        return {}
 
     def columns_for(self, problem: Problem | None) -> tuple[Column, ...]:
         """Return the columns for these options and this data, which is None if it is unread."""

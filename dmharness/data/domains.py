@@ -58,6 +58,11 @@ class Transfer(Data):
     def sources(self) -> tuple[Domain, ...]:
         return (self.source, *self.others)
 
+    @property
+    def names(self) -> tuple[str, str]:
+        """For `Problem.domains`."""
+        return "+".join(source.name for source in self.sources), self.target.name
+
 
 def choose(data: Data, sources: Sequence[str], target: str | None) -> Transfer:
     """Settle the roles. The default target is the dataset's, and the sources are the others."""

@@ -48,8 +48,8 @@ from dmharness.spec.models import Spec
 
 OTHER_CODE = "kept from an earlier run, whose code, libraries or device may have been others"
 SHEETS = {
-    records.RESULTS_FILE: (*records.RESULT_COLUMNS, records.BACKBONE_COLUMN),
-    records.TRIALS_FILE: (*records.TRIAL_COLUMNS, records.BACKBONE_COLUMN),
+    records.RESULTS_FILE: (*records.RESULT_COLUMNS, *records.LATER_COLUMNS),
+    records.TRIALS_FILE: (*records.TRIAL_COLUMNS, *records.LATER_COLUMNS),
 }
 
 
@@ -70,12 +70,15 @@ def table_record(
     def rows_by_group(split: Split, names: Sequence[str]) -> dict[str, int]:
         return dict(zip(names, np.bincount(split.groups).tolist(), strict=True))
 
-    task = table.default_task()
+    task, (source, target) = table.default_task(), problem.domains if problem else ("", "")
     return TableRecord(
         name=table.name,
         task=table.task.name,
         dataset=table.dataset.name,
         site=table.site,
+        part=table.part,
+        source=source,
+        target=target,
         options=table.options.values.model_dump(mode="json"),
         model=table.recorded_model,
         backbone=table.backbone.record if table.backbone else None,
@@ -244,7 +247,7 @@ def _content(line: Line) -> frozenset[tuple[str, str]]:
 
     Empty fields do not count, because another cell's metric adds one to every line.
     """
-    marks = ("reason", "chance", *sheets.FLAG_COLUMNS)
+    marks = ("reason", "chance", *sheets.FLAG_COLUMNS, *records.DOMAIN_COLUMNS)
     return frozenset((name, text) for name, text in line.items() if text and name not in marks)
 
 
@@ -308,7 +311,11 @@ class ResultsWriter:
         """Replace the folder's results, after archiving them if any finished run would be lost."""
         self._rows |= {search.cell.name: _rows_of(search) for search in searches}
         rows = [self._rows[cell.name] for cell in self.cells]
-        runs, trials = [x for r in rows for x in r.results], [x for r in rows for x in r.trials]
+        domains = {
+            n: inert({"source": t.source, "target": t.target}) for n, t in self.tables.items()
+        }
+        runs = [line | domains[str(line["table"])] for own in rows for line in own.results]
+        trials = [line | domains[str(line["table"])] for own in rows for line in own.trials]
         readings = {name: reading for name, reading in self._readings.items() if reading}
         origins = {"format": records.FORMAT_VERSION, "cells": self.keys, "readings": readings}
         manifest = self._manifest(registry, reports).model_dump_json(indent=1)
@@ -369,7 +376,9 @@ class ResultsWriter:
             return CellRows([_record(cell, status="missing", reason="left out by --only")])
         self._readings.setdefault(table.dataset, readings.get(table.dataset))
         if not table.test_rows:
-            self.tables[table.name] = earlier.tables[table.name]
+            self.tables[table.name] = earlier.tables[table.name].model_copy(
+                update={"part": table.part}
+            )
         if kept.records[0].status == "skipped":  # Its data, which is not read now, did not suit it.
             return kept
         self.keys[cell.name] = key if isinstance(key := keys.get(cell.name), str) else ""

@@ -208,6 +208,8 @@ def _provenance(manifest: Manifest) -> list[Block]:
         " has the spec, the chosen hyperparameters, the saved models' metrics and full digests.",
     )
     items = [_about(name, dataset) for name, dataset in manifest.datasets.items()]
+    backbones = dict.fromkeys(table.backbone for table in manifest.tables)
+    items += [f"Backbone {b.name}: revision {b.revision[:8]}." for b in backbones if b]
     for table in manifest.tables:
         if table.left_out:
             items.append(

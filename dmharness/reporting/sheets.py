@@ -17,7 +17,7 @@ from dmharness.errors import UserError
 from dmharness.text import without_formula
 
 Line = dict[str, Any]
-TEXT_COLUMNS = (*records.CELL_COLUMNS, "role", "status", "reason")
+TEXT_COLUMNS = (*records.CELL_COLUMNS, "role", "status", "reason", *records.LATER_COLUMNS)
 FLAG_COLUMNS = ("selected", "oracle_selected")
 REMEDY = "Restore it, or run its spec again."
 

@@ -21,7 +21,7 @@ from dmharness.contracts.options import Candidate, Circumstances, Search, Tunabl
 from dmharness.contracts.task import Problem, Task, lineage
 from dmharness.data.splitting import fold_count
 from dmharness.errors import SpecError
-from dmharness.records import Role
+from dmharness.records import PartRecord, Role
 from dmharness.spec.models import TrainOptions
 from dmharness.spec.options import StatedKey, effective_settings
 
@@ -58,6 +58,8 @@ class Table:
     """Where a relative path to a backbone starts."""
     backbone: Checkpoint | None = None
     """What `model.backbone` names, once the run has found it."""
+    part: PartRecord | None = None
+    """Which larger table it is a column of, if any."""
 
     @property
     def data_key(self) -> str:

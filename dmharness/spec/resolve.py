@@ -16,7 +16,8 @@ from dmharness.contracts.model import Model
 from dmharness.contracts.options import Candidate, Circumstances, Tunable, declared_ranges
 from dmharness.contracts.task import Task
 from dmharness.data.own.entry import OwnData
-from dmharness.errors import PluginError, UserError, suggest
+from dmharness.errors import DataError, PluginError, UserError, suggest
+from dmharness.records import PartRecord
 from dmharness.registry import NAME_PATTERN, NAME_RULE, Catalogue, Registry
 from dmharness.spec.cells import DEFAULT_FAMILY, Cell, Part, Table, table_identity, table_names
 from dmharness.spec.document import (
@@ -41,6 +42,7 @@ from dmharness.spec.options import (
 from dmharness.spec.own_datasets import OwnDatasets
 
 MAX_CELLS = 10_000
+TOO_MANY_CELLS = f"methods x tasks makes more than {MAX_CELLS:,} cells, which is the limit."
 MAX_RUNS = 1_000_000
 TUNABLE_IN_TRAIN = ("learning_rate", "weight_decay", "batch_size", "steps")
 SELECTORS = ("family", "encoder")
@@ -271,27 +273,49 @@ class _Planner:
         self._model(stated_in(self.spec.model, ("model",)), {}, ("model",))
         self._train(("train",)).resolve(stated_in(self.spec.train, ("train",)))
 
-        tables: list[Table] = []
-        stated: list[dict[str, Stated]] = []
-        seen: dict[str, KeyPath] = {}
+        wholes: list[tuple[Table, dict[str, Stated], KeyPath]] = []
         for index, entry in enumerate(self.spec.tasks):
             path = ("tasks", index)
             named = Stated(entry.task, (*path, "task")).each()
             tasks = [self._look_up(self.registry.tasks, name) for name in named]
             self._refuse_unused_target(tasks, entry, path)
             for task in tasks:
-                room = MAX_CELLS // rows - len(tables)
-                for table, values in self._multiply(task, entry, path, room):
-                    advice = f"{task.name} on {table.dataset.name} has the same settings twice."
-                    self._refuse_repeat(seen, table_identity(table), path, "table", advice)
-                    tables.append(table)
-                    stated.append(values)
+                room = MAX_CELLS // rows - len(wholes)
+                wholes += [(*each, path) for each in self._multiply(task, entry, path, room)]
+
+        tables: list[Table] = []
+        stated: list[dict[str, Stated]] = []
+        seen: dict[str, KeyPath] = {}
+        names = table_names([whole for whole, _, _ in wholes])
+        for name, (whole, values, path) in zip(names, wholes, strict=True):
+            for table in self._parts(whole, name, path):
+                advice = f"{table.task.name} on {table.dataset.name} has the same settings twice."
+                self._refuse_repeat(seen, table_identity(table), path, "table", advice)
+                tables.append(table)
+                stated.append(values)
+            if len(tables) * rows > MAX_CELLS:
+                raise self.source.error(path, TOO_MANY_CELLS)
         names = table_names(tables)
         keys = stated_keys(dict(zip(names, stated, strict=True)), self.source)
         return [
             replace(table, name=name, stated_keys=tuple(keys[name]))
             for table, name in zip(tables, names, strict=True)
         ]
+
+    def _parts(self, whole: Table, name: str, path: KeyPath) -> list[Table]:
+        """Return a table for each column that the task divides this one into, or else itself."""
+        try:
+            parts = whole.task.parts(whole.options.values, whole.dataset)
+        except DataError as error:
+            raise self.source.error(path, f"{str(error).removesuffix('.')}.") from None
+        return [
+            replace(
+                whole,
+                options=replace(whole.options, values=values),
+                part=PartRecord(of=name, title=title),
+            )
+            for title, values in parts.items()
+        ] or [whole]
 
     def _refuse_unused_target(
         self, tasks: Sequence[type[Task]], entry: TaskEntry, path: KeyPath
@@ -363,8 +387,7 @@ class _Planner:
             axes["train", key] = train.alternatives(key, given)
         datasets = Stated(entry.dataset, (*path, "dataset")).each()
         if len(datasets) * math.prod(map(len, axes.values())) > room:
-            cause = f"methods x tasks makes more than {MAX_CELLS:,} cells, which is the limit."
-            raise self.source.error(path, cause)
+            raise self.source.error(path, TOO_MANY_CELLS)
 
         for dataset, *choices in product(datasets, *axes.values()):
             stated = {

@@ -34,6 +34,10 @@ class OwnDataset(Dataset):
     record: dict[str, Any]
     """After `load`, the fields of the dataset's record in the manifest that only it knows."""
 
+    @classmethod
+    def domain_names(cls) -> tuple[str, ...]:
+        return tuple(domain.name for domain in cls().load({}).domains)
+
     def load(self, paths: Mapping[str, Path]) -> Data:
         entry, needed, backbone = _entries[type(self)]
         given = {role: each for role in SOURCE_KEYS if (each := getattr(entry, role)) is not None}

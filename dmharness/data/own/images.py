@@ -170,7 +170,7 @@ def _is_an_image(file: Path) -> bool:
         return False
     if PICTURE.fullmatch(file.suffix):
         return True
-    with suppress(DataError), _opened(file):
+    with suppress(DataError), opened(file):
         return True
     return False
 
@@ -180,7 +180,7 @@ def _origin(file: Path) -> str:
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[Any]:
+def opened(file: Path) -> Iterator[Any]:
     """Open an image, and check its size while only its header has been read."""
     from PIL import Image
 
@@ -205,7 +205,7 @@ def _opened(file: Path) -> Iterator[Any]:
 
 def check_header(file: Path) -> None:
     """Raise DataError unless the file is an image of a format and a size that are read."""
-    with _opened(file):
+    with opened(file):
         pass
 
 
@@ -215,7 +215,7 @@ def common_shape(table: RawTable, side: int | None) -> tuple[int, ...]:
 
     sizes, bases = [], set()
     for file in table.files or ():
-        with _opened(file) as image:
+        with opened(file) as image:
             sizes.append((image.height, image.width))
             bases.add(Image.getmodebase(image.mode))
     channels = 1 if bases == {"L"} else 3
@@ -282,7 +282,7 @@ def _decoded(file: Path, shape: tuple[int, ...], eight_bit: bool) -> tuple[np.dt
     from PIL import Image, ImageOps
 
     size = shape[2], shape[1]
-    with _opened(file) as image:
+    with opened(file) as image:
         if image.format != "MPO" and getattr(image, "is_animated", False) and not eight_bit:
             raise DataError(f"{_origin(file)} holds several frames. Save each as its own file.")
         deep = None if eight_bit else _sixteen_bit_colour(file, image)
@@ -335,7 +335,7 @@ def _sixteen_bit_colour(file: Path, image: Any) -> NDArray[Any] | None:
         raise DataError(f"{_origin(file)} has a 16-bit layout that is not read. Save it as PNG.")
 
     def decoded(rawmode: str) -> NDArray[Any]:
-        with _opened(file) as again:
+        with opened(file) as again:
             again.tile = [
                 tile._replace(args=(rawmode, *tile.args[1:]))
                 if isinstance(tile.args, tuple)

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar, Literal
+from itertools import permutations
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 import torch
+from pydantic import Field, model_validator
 
 from dmharness import (
     UNLABELLED,
@@ -13,6 +15,8 @@ from dmharness import (
     Column,
     Conditions,
     Data,
+    DataError,
+    Dataset,
     DecisionOptions,
     Measured,
     Metrics,
@@ -75,6 +79,31 @@ class Adaptation(Task):
         is scored, and is also the unlabelled training set, as in most papers."""
         centre_domains: bool | None = None
         """Subtract from each domain's feature vectors the mean of its own training rows."""
+        pairs: (
+            Literal["all"] | Annotated[tuple[tuple[str, str], ...], Field(min_length=2)] | None
+        ) = None
+        """`all`, or a list of [source, target]: one table, with a column for each and their mean."""
+
+        @model_validator(mode="after")
+        def _refuse_other_domains(self) -> Self:
+            if self.pairs and (self.source or self.target):
+                raise ValueError("give `pairs`, or `source` and `target`, but not both")
+            if isinstance(self.pairs, tuple) and len(set(self.pairs)) < len(self.pairs):
+                raise ValueError("`pairs` lists a pair twice")
+            return self
+
+    @classmethod
+    def parts(cls, options: Options, dataset: type[Dataset]) -> Mapping[str, Options]:
+        pairs = options.pairs or ()
+        if pairs == "all" and not (pairs := tuple(permutations(dataset.domain_names(), 2))):
+            raise DataError(
+                f"`pairs: all` needs several domains, and {dataset.name} names none. List the "
+                "pairs, or for your own data name the `domain` column"
+            )
+        return {
+            f"{a} → {b}": options.model_copy(update={"pairs": None, "source": a, "target": b})
+            for a, b in pairs
+        }
 
     def __init__(self, options: Sequence[Options], device: torch.device) -> None:
         super().__init__(options, device)
@@ -141,6 +170,7 @@ class Adaptation(Task):
             facts=domains.facts(test, target_test, len(data.classes)),
             encoder=encoder,
             decision=self.options.decision(data),
+            domains=chosen.names,
         )
 
     def clouds(self, batch: Batch) -> Conditions:

@@ -35,6 +35,7 @@ class AcsIncome(Dataset):
         "American Community Survey."
     )
     files = tuple(ACS_INCOME.values())
+    domains = tuple(ACS_INCOME)
 
     def load(self, paths: Mapping[str, Path]) -> Data:
         # The states are joined first, so that a category has the same code in all of them.

@@ -26,6 +26,7 @@ class AmazonText(Dataset):
     name = "amazon-text"
     credit = "Amazon reviews: Blitzer, Dredze and Pereira (2007)."
     files = tuple(file for pair in AMAZON_TEXT.values() for file in pair)
+    domains = tuple(AMAZON_TEXT)
 
     def load(self, paths: Mapping[str, Path]) -> Data:
         table = pd.DataFrame(

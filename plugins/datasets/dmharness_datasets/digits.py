@@ -27,6 +27,7 @@ class MnistToUsps(Dataset):
     name = "mnist-usps"
     credit = f"{MNIST_CREDIT} USPS: Hull (1994) and Le Cun et al. (1990), through LIBSVM."
     files = (*files.MNIST, files.USPS_TRAIN, files.USPS_TEST)
+    domains = ("mnist", "usps")
 
     def load(self, paths: Mapping[str, Path]) -> Data:
         return Data(CLASSES, _mnist(read_mnist(paths)), _usps(paths))
@@ -50,6 +51,7 @@ class MnistToDigits(Dataset):
         "UCI, through scikit-learn."
     )
     files = (files.MNIST_SUBSET,)
+    domains = ("mnist", "digits")
 
     def load(self, paths: Mapping[str, Path]) -> Data:
         archive = lzma.decompress(paths[files.MNIST_SUBSET.path].read_bytes())

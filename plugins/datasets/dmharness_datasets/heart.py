@@ -38,6 +38,7 @@ class Heart(Dataset):
         "doi:10.24432/C52P4X, CC BY 4.0."
     )
     files = tuple(HEART.values())
+    domains = tuple(HEART)
     defaults: ClassVar = {
         "model": {"layer_norm": False},
         "train": {"steps": 300, "batch_size": 128, "weight_decay": 10.0},

@@ -26,6 +26,7 @@ class OfficeCaltech(Dataset):
         "and Griffin et al. (2007)."
     )
     files = tuple(OFFICE_CALTECH.values())
+    domains = tuple(OFFICE_CALTECH)
     defaults: ClassVar = {
         "model": {"layer_norm": False},
         "train": {"steps": 400, "batch_size": 128, "weight_decay": 3.0},
@@ -41,6 +42,7 @@ class Amazon(Dataset):
     name = "amazon"
     credit = "Amazon reviews: Blitzer, Dredze and Pereira (2007); Chen et al. (2012)."
     files = tuple(AMAZON.values())
+    domains = tuple(AMAZON)
     defaults: ClassVar = {
         "model": {"layer_norm": False},
         "train": {"steps": 400, "batch_size": 128, "weight_decay": 10.0},

@@ -21,6 +21,7 @@ class Office31(Dataset):
     name = "office31"
     credit = "Office-31: Saenko, Kulis, Fritz and Darrell (2010)."
     files = (OFFICE31,)
+    domains = DOMAINS
 
     def load(self, paths: Mapping[str, Path]) -> Data:
         folder = paths[OFFICE31.path].absolute()

@@ -88,6 +88,7 @@ class Generalisation(Task):
             facts=domains.facts(test, target_test, len(data.classes)),
             encoder=encoder,
             decision=self.options.decision(data),
+            domains=chosen.names,
         )
 
     def _choose(self, data: Data) -> domains.Transfer:
