@@ -118,6 +118,8 @@ class Dataset(ABC):
     defaults: ClassVar[Mapping[str, Mapping[str, object]]] = {}
     """Values under "model" and "train" that suit this data. They override the task's."""
     files: ClassVar[tuple[DataFile, ...]] = ()
+    is_scores: ClassVar[bool] = False
+    """`Data.is_scores`, for what must be settled before the data is read."""
     absent_columns: ClassVar[Mapping[str, str]] = {}
     """Columns that users expect and the data lacks, each with what to tell whoever names it."""
 

@@ -20,6 +20,8 @@ class Estimator(Candidate, ABC):
     reads_columns: ClassVar[bool] = False
     """Whether its inputs are a table's `Columns.values`, in place of their encoding. Where that is
     so, the splits that `fit` gets have `columns`. Arrays and images have none."""
+    instant: ClassVar[bool] = False
+    """Whether it takes no time to fit, so that as a task's rival it runs on data of any size."""
 
     def __init__(self, options: Any) -> None:
         self.options = options

@@ -62,6 +62,8 @@ class Model(nn.Module, ABC):
     """Whether it accepts bfloat16 inputs. If not, its tables always train in float32."""
     rowwise: ClassVar[bool] = False
     """Whether it trains without noise and batch statistics, so `erm` may skip unlabelled rows."""
+    head_width: int | None = None
+    """The number of the linear head's outputs, if `logits` makes the logits from others."""
 
     class Options(base.Options):
         family: str | None = None
@@ -85,6 +87,10 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def forward(self, inputs: Tensor) -> Tensor:
         """Map inputs [R, n, *setup.shape] to the last hidden layer [R, n, width]."""
+
+    def logits(self, inputs: Tensor, head: Tensor) -> Tensor:
+        """Return the logits [R, n, classes], given the outputs of the linear head."""
+        return head
 
     def parameter_groups(self) -> Iterable[ParameterGroup]:
         """Return the parameters that have a learning rate or a weight decay of their own."""

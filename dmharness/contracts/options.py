@@ -24,6 +24,8 @@ class Circumstances:
     """The number of groups that have labelled training rows."""
     rows: int | None = None
     """The number of training rows."""
+    is_scores: bool | None = None
+    """Whether the data is another model's logits."""
 
 
 class Options(BaseModel):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dmharness.contracts import options as base
-from dmharness.contracts.data import UNLABELLED as UNLABELLED, Data, is_labelled
+from dmharness.contracts.data import UNLABELLED as UNLABELLED, Data, Dataset, is_labelled
 from dmharness.contracts.decision import Decision
 from dmharness.contracts.method import Cloud, Conditions, Need, Posterior, Setup, shuffled
 from dmharness.preprocessing.lazy import Inputs, LazyInputs, concatenate
@@ -304,6 +304,11 @@ class Task(ABC):
     def __init__(self, options: Sequence[Options], device: torch.device) -> None:
         """`options` has an entry for each replica. They differ only in tuned floats."""
         self.device = device
+
+    @classmethod
+    def for_dataset(cls, dataset: type[Dataset]) -> type["Task"]:
+        """Return the task itself, or a subclass whose defaults and rules suit this kind of data."""
+        return cls
 
     def columns_for(self, problem: Problem | None) -> tuple[Column, ...]:
         """Return the columns for these options and this data, which is None if it is unread."""

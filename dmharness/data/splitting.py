@@ -133,17 +133,22 @@ def encoded_splits(
     *,
     groups: tuple[Integers, Integers] | int = 0,
     encoder: Preprocessor | None = None,
+    standardise: bool = True,
 ) -> tuple[tuple[Split, Split, Split], Preprocessor]:
     """Return the training, validation and test splits, and the preprocessor of their inputs.
 
     `groups` holds the group of each training and each test row, or one group for them all.
-    Unless `encoder` gives a preprocessor, one is fitted on the rows that are trained on.
+    Unless `encoder` gives a preprocessor, one is fitted on the rows that are trained on. Without
+    `standardise`, an array keeps its values, as logits must.
     """
     train, test = _as_published(domain.train), _twinned(domain.test) or domain.test
     if isinstance(groups, int):
         groups = np.full(len(train.labels), groups), np.full(len(test.labels), groups)
     training, held_out = _without_leaks(train, held_out, groups[0])
     encoder = encoder or fit_preprocessor(train.features, train.labels, training)
+    if not standardise:
+        unchanged = {"mean": np.zeros(1, np.float32), "deviation": np.ones(1, np.float32)}
+        encoder = replace(encoder, arrays={**encoder.arrays, **unchanged})
     size = 4 * (len(train.labels) + len(test.labels)) * math.prod(encoder.shape)
 
     def splits(whole: Rows, own_groups: Integers, *parts: Integers) -> Iterator[Split]:

@@ -56,7 +56,8 @@ class Network(nn.Module):
         if not isinstance(hidden, Tensor) or hidden.shape[:-1] != (len(options), 2):
             raise TypeError(f"the model '{family.name}' must return one tensor [R, n, width]")
         self.mean = Linear(hidden.shape[2], self.latent_width, randomness)
-        self.head = Linear(self.latent_width, setup.classes or 2, randomness)
+        self._classes = setup.classes or 2
+        self.head = Linear(self.latent_width, self.model.head_width or self._classes, randomness)
         # All rows share one spread. Were it a function of the row, the model would widen it for
         # unlabelled rows, where no task loss objects, until their predictions were noise.
         self.log_deviation = nn.Parameter(torch.zeros_like(self.mean.bias)) if sampled else None
@@ -89,14 +90,14 @@ class Network(nn.Module):
         seen = latent
         if dropout is not None and self.has_dropout:
             seen = latent * dropout.uniform(*latent.shape[1:]).ge_(self._dropped).div_(self._kept)
-        return Output(latent, self.head(seen), log_density)
+        return Output(latent, self.model.logits(inputs, self.head(seen)), log_density)
 
     @torch.no_grad()
     def outputs(
         self, inputs: Mapping[int, Inputs], seeds: Sequence[int]
     ) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
         """Return each replica's logits and latents for its own seed's inputs, repeatably."""
-        device, classes = self.head.weight.device, self.head.weight.shape[2]
+        device, classes = self.head.weight.device, self._classes
         count, *shape = inputs[seeds[0]].shape
 
         def stacked(blocks: Mapping[int, Tensor]) -> Tensor:

@@ -102,6 +102,7 @@ class Table:
             classes=problem.classes,
             labelled_groups=len(np.unique(train.groups[train.labelled])),
             rows=len(train.labels),
+            is_scores=self.dataset.is_scores,
         )
         if cause := self.family.unsuited(known):
             raise SpecError(f"{self.location}: the model '{self.family.name}' {cause}.")
@@ -176,7 +177,8 @@ class Cell:
 
     def _too_costly(self) -> str:
         data = self.table.circumstances
-        if self.listed or not self.parts_of(Estimator) or not (data.input_shape and data.rows):
+        trains = any(not part.plugin.instant for part in self.parts_of(Estimator))
+        if self.listed or not trains or not (data.input_shape and data.rows):
             return ""
         values = data.rows * data.input_shape[0] * max(1, (data.classes or 0) - 1)
         most = MOST_VALUES_FOR_A_RIVAL

@@ -382,7 +382,9 @@ class _Planner:
             else:
                 data = self._look_up(self.registry.datasets, dataset)
                 has_backbone = _has_backbone(stated["model"], task.defaults, data.defaults)
-            layers = task.defaults, HEAD_DEFAULTS if has_backbone else {}, data.defaults
+            variant = task.for_dataset(data)
+            options = replace(own, options=variant.Options).resolve(stated["task"])
+            layers = variant.defaults, HEAD_DEFAULTS if has_backbone else {}, data.defaults
             defaults = {
                 name: {key: value for each in layers for key, value in each.get(name, {}).items()}
                 for name in ("model", "train")
@@ -393,7 +395,7 @@ class _Planner:
             family, model = self._model(stated["model"], defaults["model"], model_path)
             table = Table(
                 name=entry.table_suffix or "",
-                task=task,
+                task=variant,
                 options=options,
                 dataset=data,
                 family=family,

@@ -77,7 +77,8 @@ def own_dataset(
 
     For a `backbone`, free text and photographs become the columns that `Data.media` names.
     """
-    dataset = type("OwnDataset", (OwnDataset,), {"name": name, "__module__": __name__})
+    body = {"name": name, "is_scores": bool(entry.scores), "__module__": __name__}
+    dataset = type("OwnDataset", (OwnDataset,), body)
     _entries[dataset] = entry, needed, backbone
     return dataset
 

@@ -1,68 +1,77 @@
-"""Post-processors that recalibrate any row: temperature, Platt and isotonic scaling."""
+"""The calibration task on the scores of a model that the user already has."""
 
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
-from numpy.typing import ArrayLike
-from scipy.special import logit
 
-from dmharness import Circumstances, PostProcessor, Predictions, Task, metrics
+from dmharness import Column, Metrics, Predictions, Problem
 
-from .forecasts import Floats, kind_of
+from .forecasts import NLL, POSITIVE_ECE, Probabilities
+from .options import Condition
+from .task import Calibration
 
-
-class Temperature(PostProcessor):
-    """Divides the logits, or multiplies a regression's deviation, by one fitted number."""
-
-    name = "temperature"
-    suits = ("calibration",)
-
-    def fit(self, held_out: Predictions, task: Task) -> dict[str, float]:
-        return {"temperature": kind_of(held_out.labels).temperature(held_out)}
-
-    def apply(self, fitted: dict[str, float], rows: Predictions) -> ArrayLike:
-        return kind_of(rows.labels).scaled(rows, fitted["temperature"]).logits
+NLL_ALLOWANCE = 0.01
+SMALLEST_NLL = 1e-6
+PRICE_OF_NLL = 5.0
+"""In tuning, each 1% of NLL past the limit counts as this many points of calibration error. One
+fold's NLL is too noisy for a hard limit, which is applied to all folds together."""
 
 
-class _OfLogOdds(PostProcessor):
-    suits = ("calibration",)
+class Recalibration(Calibration):
+    """Calibrate the scores of a model that the user already has.
 
-    @classmethod
-    def unsuited(cls, table: Circumstances) -> str:
-        return "" if table.classes == 2 else "needs two classes"
+    Its likelihood can hardly improve, so rows are judged by their calibration error. A bound on
+    the NLL rules out the constant forecast, which would otherwise win.
+    """
+
+    columns = (Probabilities.error, NLL, Probabilities.sharpness)
+    rivals = ("given-scores", "given-scores+temperature")
+    defaults: ClassVar = {
+        "model": {"family": "recalibrator", "latent": 8, "dropout": 0.0},
+        "train": {"steps": 400, "weight_decay": 0.01},
+    }
+
+    class Options(Calibration.Options):
+        condition: Condition = "top_label"
+        """What is conditioned on when the forecast label is compared with the true one."""
+
+    def columns_for(self, problem: Problem | None) -> tuple[Column, ...]:
+        if problem is None:
+            return self.columns
+        shown = (c for c in super().columns_for(problem) if not c.name.endswith("_scaled"))
+        return tuple(dict.fromkeys([_ranking_error(problem.classes), *shown]))
+
+    def selection_rule(self) -> str:
+        return (
+            "the lowest validation calibration error, by a smooth fit to all trials, with an NLL "
+            f"at most {NLL_ALLOWANCE:.0%} above that of the given scores with one temperature"
+        )
+
+    def score(self, validation: Predictions) -> float:
+        kind, error = Probabilities(), _ranking_error(validation.logits.shape[1])
+        excess = kind.nll(validation) / _nll_limits(validation)[0] - 1
+        return -kind.errors(validation, "inputs")[error.name] - PRICE_OF_NLL * max(excess, 0)
+
+    def temperature(self, validation: Predictions) -> float:
+        # A temperature serves the NLL, and would undo what was gained in calibration.
+        return 1.0
+
+    def metrics(self, validation: Predictions, test: Predictions) -> Metrics:
+        limits = _nll_limits(validation, test)
+        names = "validation_nll_limit", "nll_limit"
+        return super().metrics(validation, test) | dict(zip(names, limits, strict=True))
 
 
-class Platt(_OfLogOdds):
-    """Gives the log odds a fitted slope and intercept."""
-
-    name = "platt"
-
-    def fit(self, held_out: Predictions, task: Task) -> dict[str, float]:
-        line = metrics.fit_platt(held_out.logits, held_out.labels, weights=held_out.weights)
-        return dict(zip(("slope", "intercept"), line, strict=True))
-
-    def apply(self, fitted: dict[str, float], rows: Predictions) -> ArrayLike:
-        return np.outer(fitted["slope"] * _log_odds(rows) + fitted["intercept"], [0, 1])
+def _ranking_error(classes: int) -> Column:
+    return POSITIVE_ECE if classes == 2 else Probabilities.error
 
 
-class Isotonic(_OfLogOdds):
-    """Maps the log odds to the frequencies of an isotonic regression."""
-
-    name = "isotonic"
-
-    def fit(self, held_out: Predictions, task: Task) -> dict[str, Any]:
-        from sklearn.isotonic import IsotonicRegression
-
-        # The ends of the curve are often 0 and 1, at which a single error would cost without limit.
-        edge = 1 / (len(held_out.labels) + 2)
-        curve = IsotonicRegression(y_min=edge, y_max=1 - edge)
-        curve.fit(_log_odds(held_out), held_out.labels, held_out.weights)
-        return {"log_odds": curve.X_thresholds_, "frequencies": curve.y_thresholds_}
-
-    def apply(self, fitted: dict[str, Any], rows: Predictions) -> ArrayLike:
-        frequencies = np.interp(_log_odds(rows), fitted["log_odds"], fitted["frequencies"])
-        return np.outer(logit(frequencies), [0, 1])
-
-
-def _log_odds(rows: Predictions) -> Floats:
-    return np.asarray(rows.logits[:, 1] - rows.logits[:, 0])
+def _nll_limits(validation: Predictions, *others: Predictions) -> list[float]:
+    """Return the most NLL that is allowed on each split. The inputs are the given logits."""
+    kind = Probabilities()
+    given = [
+        rows.with_logits(np.asarray(rows.inputs, np.float64)) for rows in (validation, *others)
+    ]
+    temperature = kind.temperature(given[0])
+    scaled = (kind.nll(kind.scaled(rows, temperature)) for rows in given)
+    return [(1 + NLL_ALLOWANCE) * max(nll, SMALLEST_NLL) for nll in scaled]

@@ -4,21 +4,32 @@ import json
 import math
 from collections import defaultdict
 from statistics import fmean
+from typing import ClassVar
 
 import pandas as pd
 
 from dmharness import hookimpl
 from dmharness.errors import UserError
 from dmharness.records import RESULTS_FILE, Column
-from dmharness.reporting import Row, TaskReport, divergence_figure, means_figure, style
+from dmharness.reporting import (
+    Row,
+    TableResults,
+    TaskReport,
+    Tier,
+    divergence_figure,
+    inline,
+    means_figure,
+    number,
+    style,
+)
 from dmharness.reporting.document import Figure, Panel, Series
 
 WORTHWHILE_NATS = 0.01
+WORTHWHILE_ERROR = 0.005
 BINS = 15
 FEWEST_ROWS = 10
 """A bin needs this many rows for each seed. With fewer, noise would set the scale of the plot."""
 NOT_HEADLINES = ("positive_ece", "calibration_error")
-CURVES = {"reliability": "As trained", "reliability_scaled": "After temperature scaling"}
 CONFIDENCE_CAPTION = (
     f"Reliability diagrams on the test split. Seeds are pooled in {BINS} bins of top-label "
     f"confidence, and bins with under {FEWEST_ROWS} rows for each seed are left out. The lower "
@@ -33,6 +44,15 @@ QUANTILE_CAPTION = (
 
 class CalibrationReport(TaskReport):
     task = "calibration"
+    curves: ClassVar = {
+        "reliability": "As trained",
+        "reliability_scaled": "After temperature scaling",
+    }
+
+    def __new__(cls, table: TableResults) -> "CalibrationReport":
+        """A table of given scores is ranked by a calibration error, and so has other rules."""
+        recalibrates = cls is CalibrationReport and table.record.columns[0].name.endswith("ece")
+        return super().__new__(RecalibrationReport if recalibrates else cls)
 
     @property
     def regression(self) -> bool:
@@ -98,7 +118,7 @@ class CalibrationReport(TaskReport):
     def _reliability(self) -> list[Figure]:
         x, y = ("Quantile level", "Coverage") if self.regression else ("Confidence", "Accuracy")
         diagrams, gaps = [], []
-        for column, title in CURVES.items():
+        for column, title in self.curves.items():
             curves = [
                 Series(row.label, *curve, "line", style(self.table, row.method))
                 for row in self.table.rows
@@ -112,6 +132,42 @@ class CalibrationReport(TaskReport):
             gaps.append(Panel(x, f"{y} - {x.lower()}", [*map(_gap, [*curves, ideal])]))
         caption = QUANTILE_CAPTION if self.regression else CONFIDENCE_CAPTION
         return [Figure(f"{self.table.record.name}-reliability", caption, [diagrams, gaps])]
+
+
+class RecalibrationReport(CalibrationReport):
+    """Ranks by the calibration error, among the rows whose NLL stays within its limit."""
+
+    curves: ClassVar = {"reliability": "On the test split"}
+
+    def headline(self) -> list[Column]:
+        return self.table.record.columns[:2]
+
+    def saved_columns(self) -> list[Column]:
+        return self.table.record.columns[:3]
+
+    def tier(self, row: Row) -> Tier:
+        error = self.table.record.columns[0]
+        if row.mean("nll").value > row.mean("nll_limit").value:
+            return Tier(1, error, "The row's test NLL is over the limit, so it ranks behind")
+        return Tier(0, error)
+
+    def ranking_rule(self) -> str:
+        return f"{super().ranking_rule()}, among the rows whose test NLL is within the limit"
+
+    def shortfall(self, row: Row) -> str:
+        judged = row.saved or row
+        nll, limit = (judged.mean(f"validation_{name}").value for name in ("nll", "nll_limit"))
+        over = f"a validation NLL of {number(nll)} against the limit of {number(limit)}"
+        return over if nll > limit else ""
+
+    def worthwhile_gain(self, baseline: Row) -> float:
+        return WORTHWHILE_ERROR
+
+    def gain_title(self, baseline: Row) -> str:
+        return inline(self.table.record.columns[0].title)
+
+    def _as_saved(self, row: Row) -> "pd.Series[float]":
+        return row.values("selection_score")
 
 
 def pooled_curve(row: Row, column: str) -> tuple[list[float], list[float]] | None:

@@ -15,8 +15,11 @@ from dmharness import (
     Conditions,
     Data,
     DataError,
+    Dataset,
+    Estimator,
     Measured,
     Metrics,
+    Model,
     Need,
     PostProcessor,
     Predictions,
@@ -34,7 +37,8 @@ from .clouds import forecast_and_truth, with_drawn_labels
 from .forecasts import Probabilities, kind_of
 from .judging import Judge
 from .options import CalibrationOptions
-from .recalibration import Isotonic, Platt, Temperature
+from .recalibrator import GivenScores, Recalibrator
+from .scaling import Isotonic, Platt, Temperature
 
 QUARTILES = (0.25, 0.5, 0.75)
 
@@ -59,6 +63,12 @@ class Calibration(Task):
         self.options = options[0]
         scales = [replica.input_scale for replica in options]
         self.input_scale = torch.tensor(scales, device=device)[:, None, None]
+
+    @classmethod
+    def for_dataset(cls, dataset: type[Dataset]) -> type[Task]:
+        from .recalibration import Recalibration  # It derives from this class.
+
+        return Recalibration if dataset.is_scores and cls is Calibration else cls
 
     def columns_for(self, problem: Problem | None) -> tuple[Column, ...]:
         if problem is None:
@@ -87,7 +97,9 @@ class Calibration(Task):
         )
         if options.group is not None:
             require_rows(groups, held_out)
-        splits, encoder = encoded_splits(source, held_out, groups=(groups.train, groups.test))
+        splits, encoder = encoded_splits(
+            source, held_out, groups=(groups.train, groups.test), standardise=not data.is_scores
+        )
         problem = Problem(
             *splits, len(data.classes), groups.names, encoder=encoder, grouping=groups.rule
         )
@@ -151,3 +163,13 @@ def dmharness_tasks() -> list[type[Task]]:
 @hookimpl
 def dmharness_post_processors() -> list[type[PostProcessor]]:
     return [Temperature, Platt, Isotonic]
+
+
+@hookimpl
+def dmharness_models() -> list[type[Model]]:
+    return [Recalibrator]
+
+
+@hookimpl
+def dmharness_estimators() -> list[type[Estimator]]:
+    return [GivenScores]

@@ -17,6 +17,8 @@ _CIFAR = f"CIFAR: Krizhevsky (2009), with the networks of chenyaofo. {_SCORES}"
 class _StoredLogits(Dataset):
     """Its `files` are the scores [n, classes], and then the labels [n]."""
 
+    is_scores = True
+
     def load(self, paths: Mapping[str, Path]) -> Data:
         scores, targets = (np.load(paths[file.path]) for file in self.files)
         logits, labels = scores.astype(np.float32), targets.astype(np.int64)
