@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 from scipy.spatial.distance import jensenshannon
 
-from dmharness.contracts.data import UNLABELLED, Data, Domain, Rows
+from dmharness.contracts.data import UNLABELLED, Data, Domain, Rows, is_labelled
 from dmharness.contracts.options import Options
 from dmharness.contracts.task import Predictions, Split
 from dmharness.data.splitting import encoded_splits, hold_out
@@ -83,8 +83,7 @@ def choose(data: Data, sources: Sequence[str], target: str | None) -> Transfer:
             raise DataError(f"the dataset names no target. Set `target` to one of {list(by_name)}")
         target = data.target.name
     for option, name in [("target", target), *(("source", name) for name in sources)]:
-        if name not in by_name:
-            raise DataError(f"{option}: there is no domain '{name}'. {suggest(name, by_name)}")
+        named(data, option, name)
     if target in sources:
         raise DataError(
             f"'{target}' is both a source and the target. Set `target` to another domain"
@@ -101,6 +100,26 @@ def choose(data: Data, sources: Sequence[str], target: str | None) -> Transfer:
     if len(np.unique(np.concatenate([source.train.labels for source in chosen.sources]))) < 2:
         raise DataError("the training rows of the source hold one class only")
     return chosen
+
+
+def named(data: Data, option: str, name: str) -> Domain:
+    by_name = {domain.name: domain for domain in data.domains}
+    if name not in by_name:
+        raise DataError(f"{option}: there is no domain '{name}'. {suggest(name, by_name)}")
+    return by_name[name]
+
+
+def shifted(data: Data, source: str | None, target: str | None) -> tuple[Domain, tuple[str, str]]:
+    """Return the source's training rows beside the target's test rows, and `Problem.domains`.
+
+    Without a source, the dataset's first domain is taken. Without a target, the source is.
+    """
+    trained = data.source if source is None else named(data, "source", source)
+    tested = trained if target is None else named(data, "target", target)
+    own = Domain(trained.name, _source(trained, tested).train, labelled(tested.test))
+    if not len(own.test.labels):
+        raise DataError(f"'{tested.name}' has no labelled test rows, so nothing can be measured")
+    return own, ("", "") if tested is trained else (trained.name, tested.name)
 
 
 def target_trained(chosen: Transfer) -> dict[str, Data]:
@@ -208,7 +227,7 @@ def decision_score(rows: Predictions) -> float:
 
 
 def labelled(rows: Rows) -> Rows:
-    known = rows.labels != UNLABELLED
+    known = is_labelled(rows.labels)
     return rows if known.all() else rows.take(known)
 
 

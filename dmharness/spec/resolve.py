@@ -325,6 +325,16 @@ class _Planner:
             if has_target and all(task.source_only for task in tasks):
                 cause = f"{tasks[0].name} reads only `file`, and scores on `test` if that is given"
                 raise no_effect(self.source.locate((*dataset.path, "target")), "target", cause)
+            has_domains = isinstance(dataset.value, OwnData) and dataset.value.domain is not None
+            reads_one = next((task for task in tasks if task.source_only), None)
+            if has_domains and reads_one and "source" not in (entry.model_extra or {}):
+                can_choose = "source" in reads_one.Options.model_fields
+                raise self.source.error(
+                    (*dataset.path, "domain"),
+                    f"{reads_one.name} would read only one of the domains. "
+                    + ("Name it as the task's `source`, or remove" if can_choose else "Remove")
+                    + " `domain` to use all rows.",
+                )
 
     def _train(self, path: KeyPath) -> Section[TrainOptions]:
         return Section(TrainOptions, TUNABLE_IN_TRAIN, self.source, path)
@@ -406,7 +416,9 @@ class _Planner:
             else:
                 data = self._look_up(self.registry.datasets, dataset)
                 has_backbone = _has_backbone(stated["model"], task.defaults, data.defaults)
-            layers = HEAD_DEFAULTS if has_backbone else {}, task.defaults, data.defaults
+            variant = task.for_dataset(data)
+            options = replace(own, options=variant.Options).resolve(stated["task"])
+            layers = HEAD_DEFAULTS if has_backbone else {}, variant.defaults, data.defaults
             defaults = {
                 name: {key: value for each in layers for key, value in each.get(name, {}).items()}
                 for name in ("model", "train")
@@ -417,7 +429,7 @@ class _Planner:
             family, model = self._model(stated["model"], defaults["model"], model_path)
             table = Table(
                 name=entry.table_suffix or "",
-                task=task,
+                task=variant,
                 options=options,
                 dataset=data,
                 family=family,

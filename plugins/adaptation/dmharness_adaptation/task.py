@@ -82,7 +82,7 @@ class Adaptation(Task):
         pairs: (
             Literal["all"] | Annotated[tuple[tuple[str, str], ...], Field(min_length=2)] | None
         ) = None
-        """`all`, or a list of [source, target]: one table, with a column for each and their mean."""
+        """`all`, or a list of [source, target]: one table, with a column for each."""
 
         @model_validator(mode="after")
         def _refuse_other_domains(self) -> Self:

@@ -21,6 +21,10 @@ class Judge:
     kind: Kind
     condition: Condition = "inputs"
     by_group: bool = False
+    scales: bool = True
+
+    def temperature(self, validation: Predictions) -> float:
+        return self.kind.temperature(validation) if self.scales else 1.0
 
     def columns(self, decision: Decision | None = None, classes: int = 2) -> tuple[Column, ...]:
         kind = self.kind
@@ -29,14 +33,14 @@ class Judge:
         errors += [self._worst_group] if self.by_group else []
         scaled = (lower(f"{c.name}_scaled", f"{c.title}, scaled") for c in (NLL, kind.error))
         guesses = decision_columns(decision or Decision()) if classes else (kind.sharpness,)
-        return NLL, *guesses, *filter(None, errors), *scaled
+        return NLL, *guesses, *filter(None, errors), *(scaled if self.scales else ())
 
     def references(self) -> dict[str, str]:
         return {"constant": self.kind.constant, "perfect-calibration": self.kind.perfect}
 
     def metrics(self, validation: Predictions, test: Predictions, unit: float) -> Metrics:
         """`unit` is the deviation by which a regression's labels were divided, or else 1."""
-        temperature = self.kind.temperature(validation)
+        temperature = self.temperature(validation)
         columns: Metrics = {
             "temperature": temperature,
         }
@@ -52,7 +56,7 @@ class Judge:
     def errors_by_chance(self, validation: Predictions, test: Predictions) -> Metrics:
         """Return the mean errors that sampling noise alone would give calibrated forecasts."""
         columns: Metrics = {}
-        for suffix, forecasts in self._stages(test, self.kind.temperature(validation)).items():
+        for suffix, forecasts in self._stages(test, self.temperature(validation)).items():
             random = np.random.default_rng(0)
             draws = (self.kind.drawn_labels(forecasts, random) for _ in range(SIMULATED_TEST_SETS))
             errors = [self._errors(replace(forecasts, labels=labels)) for labels in draws]
@@ -62,7 +66,7 @@ class Judge:
     def measured(self, validation: Predictions, test: Predictions) -> dict[str, Measured]:
         """Alternate rows carry a forecast label or the true one, so the samples are independent."""
         truthful, compared = np.arange(len(test.labels)) % 2, {}
-        for suffix, forecasts in self._stages(test, self.kind.temperature(validation)).items():
+        for suffix, forecasts in self._stages(test, self.temperature(validation)).items():
             drawn = self.kind.drawn_labels(forecasts, np.random.default_rng(0))
             mixed = replace(forecasts, labels=np.where(truthful, test.labels, drawn))
             compared[suffix] = Measured(self.kind.points(mixed), truthful, whiten=False)
@@ -74,7 +78,9 @@ class Judge:
         return lower(f"worst_group_{error.name}", f"{error.title} in the worst group")
 
     def _stages(self, test: Predictions, temperature: float) -> dict[str, Predictions]:
-        return {"": test, "_scaled": self.kind.scaled(test, temperature)}
+        return {"": test} | (
+            {"_scaled": self.kind.scaled(test, temperature)} if self.scales else {}
+        )
 
     def _errors(self, forecasts: Predictions) -> dict[str, float]:
         errors = self.kind.errors(forecasts, self.condition)

@@ -15,8 +15,11 @@ from dmharness import (
     Conditions,
     Data,
     DataError,
+    Dataset,
+    Estimator,
     Measured,
     Metrics,
+    Model,
     Need,
     PostProcessor,
     Predictions,
@@ -25,6 +28,7 @@ from dmharness import (
     Task,
     hookimpl,
 )
+from dmharness.data.domains import shifted
 from dmharness.data.groups import Groups, form_groups, require_rows
 from dmharness.data.splitting import encoded_splits, validation_mask
 from dmharness.evaluation.scores import constant_predictor
@@ -34,7 +38,8 @@ from .clouds import forecast_and_truth, with_drawn_labels
 from .forecasts import Probabilities, kind_of
 from .judging import Judge
 from .options import CalibrationOptions
-from .recalibration import Isotonic, Platt, Temperature
+from .recalibrator import GivenScores, Recalibrator
+from .scaling import Isotonic, Platt, Temperature
 
 QUARTILES = (0.25, 0.5, 0.75)
 
@@ -48,6 +53,8 @@ class Calibration(Task):
     columns = Judge(Probabilities()).columns()
     references: ClassVar = Judge(Probabilities()).references()
 
+    scales: ClassVar[bool] = True
+    """Whether forecasts are also judged, and then saved, with a temperature."""
     rivals = ("boosted-trees", "temperature")
     defaults: ClassVar = {"train": {"max_epochs": 40}}
 
@@ -59,6 +66,12 @@ class Calibration(Task):
         self.options = options[0]
         scales = [replica.input_scale for replica in options]
         self.input_scale = torch.tensor(scales, device=device)[:, None, None]
+
+    @classmethod
+    def for_dataset(cls, dataset: type[Dataset]) -> type[Task]:
+        from .recalibration import Recalibration  # It derives from this class.
+
+        return Recalibration if dataset.is_scores and cls is Calibration else cls
 
     def columns_for(self, problem: Problem | None) -> tuple[Column, ...]:
         if problem is None:
@@ -75,7 +88,9 @@ class Calibration(Task):
         return "the lowest validation NLL before temperature scaling, by a smooth fit to all trials"
 
     def prepare(self, data: Data, seed: int, validation_fraction: float) -> Problem:
-        source, options, labels = data.source, self.options, data.source.train.labels
+        options = self.options
+        source, names = shifted(data, options.source, options.target)
+        labels = source.train.labels
         if not data.classes and options.condition == "top_label":
             raise DataError("`condition: top_label` needs classes, and this label is a quantity")
         levels = labels if data.classes else np.digitize(labels, np.quantile(labels, QUARTILES))
@@ -87,11 +102,15 @@ class Calibration(Task):
         )
         if options.group is not None:
             require_rows(groups, held_out)
-        splits, encoder = encoded_splits(source, held_out, groups=(groups.train, groups.test))
+        splits, encoder = encoded_splits(
+            source, held_out, groups=(groups.train, groups.test), standardise=not data.is_scores
+        )
         problem = Problem(
             *splits, len(data.classes), groups.names, encoder=encoder, grouping=groups.rule
         )
-        problem = replace(problem, decision=options.decision(data))
+        problem = replace(
+            problem, decision=options.decision(replace(data, source=source)), domains=names
+        )
         if options.group is not None and options.condition != "group":
             # Groups that are only reported on leave the batches as they are.
             problem = _with_splits(problem, lambda s: replace(s, strata=np.zeros_like(s.groups)))
@@ -108,7 +127,7 @@ class Calibration(Task):
         return -kind_of(validation.labels).nll(validation)
 
     def temperature(self, validation: Predictions) -> float:
-        return kind_of(validation.labels).temperature(validation)
+        return self._judge(validation.labels).temperature(validation)
 
     def metrics(self, validation: Predictions, test: Predictions) -> Metrics:
         return self._judge(test.labels).metrics(validation, test, test.label_scale[1])
@@ -124,7 +143,9 @@ class Calibration(Task):
         }
 
     def _judge(self, labels: NDArray[Any]) -> Judge:
-        return Judge(kind_of(labels), self.options.condition, self.options.group is not None)
+        return Judge(
+            kind_of(labels), self.options.condition, self.options.group is not None, self.scales
+        )
 
     def _standardised(self, problem: Problem) -> Problem:
         mean, deviation = float(problem.train.labels.mean()), float(problem.train.labels.std())
@@ -151,3 +172,13 @@ def dmharness_tasks() -> list[type[Task]]:
 @hookimpl
 def dmharness_post_processors() -> list[type[PostProcessor]]:
     return [Temperature, Platt, Isotonic]
+
+
+@hookimpl
+def dmharness_models() -> list[type[Model]]:
+    return [Recalibrator]
+
+
+@hookimpl
+def dmharness_estimators() -> list[type[Estimator]]:
+    return [GivenScores]
