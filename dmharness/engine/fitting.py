@@ -25,7 +25,7 @@ class Fit:
     """One fitted replica."""
 
     predictions: list[Predictions]
-    """For the validation split, the test split, and any further split that was asked for."""
+    """For the validation split, the test split, any withheld rows, and any further split."""
     state: Any
     """The network's weights by name, or the `Estimated`."""
     sampled: bool = False
@@ -58,6 +58,11 @@ def fit(
     ]
 
 
+def _predicted(problem: Problem, further: Sequence[Split]) -> list[Split]:
+    withheld = [] if problem.withheld_rows is None else [problem.withheld_rows]
+    return [problem.validation, problem.test, *withheld, *further]
+
+
 def _stackable(replicas: Sequence[Replica], problems: Mapping[int, Problem]) -> list[list[int]]:
     """Group the replicas of one shape. A tuned int may set it, and so may an uneven fold."""
     stacks = defaultdict(list)
@@ -77,17 +82,16 @@ def _train(
     further: Sequence[Split],
 ) -> list[Fit | None]:
     seeds = [replica.seed for replica in replicas]
-    train, validation, test = (
-        {seed: getattr(problems[seed], name) for seed in seeds}
-        for name in ("train", "validation", "test")
+    train, validation = (
+        {seed: getattr(problems[seed], name) for seed in seeds} for name in ("train", "validation")
     )
     with seeded_globals(seeds, device):
         trainer = Trainer(cell, replicas, train, validation, problems[seeds[0]].classes, device)
         stopping = trainer.fit()
         network, slacks = trainer.network, trainer.slack_columns()
         del trainer  # Its batches would add to the peak of memory.
-        splits = (validation, test, *(dict.fromkeys(seeds, split) for split in further))
-        by_split = [network.predict(each, seeds) for each in splits]
+        splits = zip(*(_predicted(problems[seed], further) for seed in seeds), strict=True)
+        by_split = [network.predict(dict(zip(seeds, each, strict=True)), seeds) for each in splits]
     weights = {
         name: (values.float() if values.dtype == torch.bfloat16 else values).cpu().numpy()
         for name, values in network.state_dict().items()
@@ -107,7 +111,7 @@ def _fit_estimator(cell: Cell, replica: Replica, problem: Problem, further: Sequ
     with seeded_globals([replica.seed], CPU):
         estimator = part.plugin(part.with_tuned(replica.hyperparameters))
         fitted = Estimated.of(estimator, problem.train, problem.validation, problem.classes)
-        return Fit([*map(fitted.predict, (problem.validation, problem.test, *further))], fitted)
+        return Fit([*map(fitted.predict, _predicted(problem, further))], fitted)
 
 
 _stratum_models: dict[tuple[int, type], Estimated] = {}
@@ -145,7 +149,7 @@ def _finish(
     cell: Cell, replica: Replica, base: Fit, task: Task, problem: Problem, further: Sequence[Split]
 ) -> Fit:
     helper = _stratum_model(cell.stratum_estimator, problem) if cell.stratum_estimator else None
-    splits = zip(base.predictions, (problem.validation, problem.test, *further), strict=True)
+    splits = zip(base.predictions, _predicted(problem, further), strict=True)
     validation, *others = (described(rows, split, problem, helper) for rows, split in splits)
     done = post_process(cell, replica, task, replace(validation, folds=cell.table.folds), others)
     return replace(base, predictions=done.predictions, stratum_model=helper, processed=done)

@@ -16,7 +16,6 @@ from dmharness.contracts.task import Batch, Objective, Split
 from dmharness.engine.batches import Batches, labelled_mass
 from dmharness.engine.network import Network
 from dmharness.engine.terms import Term
-from dmharness.errors import SpecError
 from dmharness.spec.cells import Cell, Hyperparameters
 from dmharness.training.augmentation import DRAWS_PER_IMAGE, RandomAffine
 from dmharness.training.layers import automatic_precision, evaluating
@@ -88,13 +87,6 @@ class Trainer:
         self.network = Network(table.family, model_options, setup, Need.POSTERIOR in self._needs)
         self.objective = self.task.objective(setup).to(device)
         self._augment = RandomAffine(shape, device) if self.options.augments(shape) else None
-        has_noise = self._augment or self.network.has_dropout or self.network.sampled
-        for part in parts:
-            if part.plugin.compares_views and table.family.rowwise and not has_noise:
-                raise SpecError(
-                    f"{part.plugin.name} needs two views that differ. "
-                    "Set `train.augment` or `model.dropout`"
-                )
 
         # The baseline trains on the batches of the methods, so that the penalty is all that sets
         # them apart. It skips the unlabelled rows only where they cannot change its training.

@@ -87,13 +87,13 @@ def _checked_fold(table: Table, data: Data, seed: int, which: str = "") -> Probl
 
 def _check_splits(problem: Problem, data: Data) -> None:
     for name in ("train", "validation", "test"):
-        split = getattr(problem, name)
+        split, groups = getattr(problem, name), problem.groups_in(name)
         if not split.finite:
             raise DataError(f"the {name} features hold NaN or infinite values")
-        counts = np.bincount(split.groups, minlength=len(problem.groups))
+        counts = np.bincount(split.groups, minlength=len(groups))
         if counts.min() < MIN_ROWS_PER_GROUP:
             raise DataError(
-                f"the group '{problem.groups[counts.argmin()]}' has {counts.min()} {name} "
+                f"the group '{groups[counts.argmin()]}' has {counts.min()} {name} "
                 f"rows, and needs at least {MIN_ROWS_PER_GROUP}"
             )
         may_lack_classes = problem.classes and data.source.train.is_constrained
@@ -124,11 +124,11 @@ def _explained(error: DataError, table: Table, data: Data) -> str:
 
 
 def _group_sizes(table: Table, problem: Problem) -> str:
-    splits = (problem.train, problem.validation, problem.test)
-    counts = [np.bincount(split.groups, minlength=len(problem.groups)) for split in splits]
+    splits, names = (problem.train, problem.validation, problem.test), problem.groups_in("test")
+    counts = [np.bincount(split.groups, minlength=len(names)) for split in splits]
     groups = [
         f"  {quoted(name)}: {' / '.join(f'{count:,}' for count in sizes)}"
-        for name, *sizes in zip(problem.groups, *counts, strict=True)
+        for name, *sizes in zip(names, *counts, strict=True)
     ]
     heading = f"{table.name}: training / validation / test rows of each group"
     hidden = [f"  left out {quoted(name)}, {why}" for name, why in problem.left_out.items()]

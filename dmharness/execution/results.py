@@ -87,7 +87,7 @@ def table_record(
         columns=list(task.columns_for(problem)),
         references=dict(task.references_for(problem)),
         validation_rows=rows_by_group(problem.validation, problem.groups) if problem else {},
-        test_rows=rows_by_group(problem.test, problem.groups) if problem else {},
+        test_rows=rows_by_group(problem.test, problem.groups_in("test")) if problem else {},
         facts=dict(problem.facts) if problem else {},
         classes=list(classes) if problem and problem.classes == len(classes) else [],
         folds=table.folds,
@@ -224,8 +224,8 @@ class _Earlier:
 def _settings(table: TableRecord, now: TableRecord) -> object:
     """Return the settings that count now. `precision` does not, as it depends on the machine."""
     model = {key: table.model.get(key) for key in now.model}
-    train = table.train | {"precision": None}
     # An option that is newer than the results counts as unset in them.
+    train = dict.fromkeys(now.train) | table.train | {"precision": None}
     options = dict.fromkeys(now.options) | table.options
     return table.task, table.dataset, table.site, options, model, train
 

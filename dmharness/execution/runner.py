@@ -158,7 +158,7 @@ class Run:
                     cell,
                     self.spec.seeds,
                     self.spec.trials,
-                    has_oracle=problem.withheld_labels is not None,
+                    has_oracle=problem.has_oracle,
                     oracle_data=oracle_data if cell.role == "baseline" else [],
                     seeds_per_stack=tables[table.name].seeds_per_stack,
                     first_seed=seed,

@@ -114,6 +114,8 @@ def evaluate(
 ) -> Metrics:
     validation, test, *_ = fitted.predictions
     columns = scoring.scores(task, problem, validation, test, is_trial=not with_jackknife)
+    if problem.withheld_rows is not None:
+        columns["oracle_score"] = task.oracle_score(fitted.predictions[2])
     shown = scoring.shown(task, problem, columns)
     if with_jackknife:
         columns |= scoring.jackknife(task, validation, test, columns, shown)

@@ -15,7 +15,7 @@ import torch
 from dmharness.backbones.checkpoints import Checkpoint
 from dmharness.contracts.data import Dataset
 from dmharness.contracts.estimator import Estimator, PostProcessor
-from dmharness.contracts.method import Method, NoMatching, has_penalty
+from dmharness.contracts.method import Method, Need, NoMatching, has_penalty
 from dmharness.contracts.model import Model
 from dmharness.contracts.options import Candidate, Circumstances, Search, Tunable
 from dmharness.contracts.task import Problem, Task, lineage
@@ -214,8 +214,21 @@ class Cell:
                 where = f" at the {table.site} site" if table.site else ""
                 needs = " and ".join(sorted(need.value for need in unmet))
                 return f"{name} needs {needs}, which {table.task.name}{where} does not offer"
+            if plugin.compares_views and self._views_are_alike:
+                return f"{name} needs two views that differ: set `train.augment` or `model.dropout`"
         cause = table.circumstances.classes is not None and plugin.unsuited(table.circumstances)
         return f"{name} {cause}" if cause else ""
+
+    @property
+    def _views_are_alike(self) -> bool:
+        """Whether nothing is random in a pass through the network. Data may be needed to tell."""
+        table, shape = self.table, self.table.circumstances.input_shape
+        return table.family.rowwise and not (
+            (table.train.values.augments(shape) if shape else table.train.values.augment)
+            or table.model.values.dropout
+            or "dropout" in table.model.ranges
+            or any(Need.POSTERIOR in part.plugin.needs for part in self.parts_of(Method))
+        )
 
     @property
     def search_space(self) -> dict[str, Search]:

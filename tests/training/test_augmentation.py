@@ -97,6 +97,8 @@ def test_inputs_that_are_not_pixels_are_refused(cell_of, dataset):
         table.with_data(problem)
 
 
-def test_views_that_cannot_differ_are_refused(logits):
-    with pytest.raises(SpecError, match="consistency needs two views that differ"):
-        logits("consistency", PLAIN)
+def test_a_row_whose_views_cannot_differ_is_skipped(cell_of):
+    assert "needs two views that differ" in cell_of("consistency", TASK).skip_reason
+    assert not cell_of("consistency", TASK, train=AUGMENTED).skip_reason
+    assert not cell_of("consistency", TASK, model={"dropout": 0.2}).skip_reason
+    assert not cell_of("vaub+consistency", TASK).skip_reason
