@@ -286,3 +286,10 @@ def test_every_group_of_the_real_compas_can_be_evaluated(cell_of, sensitive):
     task = {"task": "fairness", "dataset": "compas", "sensitive": sensitive}
     problem = cell_of("erm", task).table.default_task().prepare(real("compas"), 0, 0.2)
     assert np.bincount(problem.validation.groups).min() >= 5
+
+
+@pytest.mark.parametrize(
+    "name", ["mnist-digits", "heart", "amazon", "office-caltech", "office31", "amazon-text"]
+)
+def test_the_declared_domains_are_those_that_are_read(installed, name):
+    assert installed.datasets[name].plugin.domains == tuple(d.name for d in real(name).domains)
