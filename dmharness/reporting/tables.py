@@ -101,7 +101,7 @@ def of_parts(whole: Pooled) -> Table:
             text = number(own.mean(column.name).value) if own.status == "ok" else own.status
             line.append(Strong(text) if own is part.recommended else text)
         body.append([*line, format_cell(mean, row, column.name)])
-    titles = [part.title for each in whole.parts if (part := each.table.record.part)]
+    titles = [mark.title for part in whole.parts if (mark := part.table.record.part)]
     caption = (
         f"{capitalised(record.task)} on {record.dataset}: {_heading(column)}, as "
         f"{seeds_phrase(mean)}. Each column is tuned by itself, and bold marks its choice on "

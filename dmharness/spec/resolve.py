@@ -275,7 +275,7 @@ class _Planner:
 
         wholes: list[tuple[Table, dict[str, Stated], KeyPath]] = []
         for index, entry in enumerate(self.spec.tasks):
-            path = ("tasks", index)
+            path: KeyPath = ("tasks", index)
             named = Stated(entry.task, (*path, "task")).each()
             tasks = [self._look_up(self.registry.tasks, name) for name in named]
             self._refuse_unused_target(tasks, entry, path)

@@ -56,7 +56,7 @@ class Calibration(Task):
     scales: ClassVar[bool] = True
     """Whether forecasts are also judged, and then saved, with a temperature."""
     rivals = ("boosted-trees", "temperature")
-    defaults: ClassVar = {"train": {"max_epochs": 40}}
+    defaults: ClassVar[Mapping[str, Mapping[str, object]]] = {"train": {"max_epochs": 40}}
 
     class Options(CalibrationOptions):
         pass
