@@ -14,6 +14,7 @@ from scipy.spatial.distance import jensenshannon
 from dmharness.contracts.data import UNLABELLED, Data, Domain, Rows, is_labelled
 from dmharness.contracts.options import Options
 from dmharness.contracts.task import Predictions, Split
+from dmharness.data.own.entry import Text as Text
 from dmharness.data.splitting import encoded_splits, hold_out
 from dmharness.errors import DataError, suggest
 from dmharness.preprocessing.preprocessors import ArrayPreprocessor, Preprocessor, blocks
@@ -30,10 +31,10 @@ MIN_LABELS_TO_TRAIN_PER_CLASS = 10
 class DomainOptions(Options):
     """Options of a task that learns from some domains and is tested on another."""
 
-    source: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = None
-    """A domain, or a list of several to learn from together. Without it, all but the target."""
-    target: str | None = None
-    """The target domain. Without it, the dataset's own is used."""
+    source: Text | Annotated[tuple[Text, ...], Field(min_length=1)] | None = None
+    """A domain, or a list of several to learn from together. Each task has its own default."""
+    target: Text | None = None
+    """The domain to test on."""
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -57,6 +58,11 @@ class Transfer(Data):
     @property
     def sources(self) -> tuple[Domain, ...]:
         return (self.source, *self.others)
+
+    @property
+    def as_one_source(self) -> Data:
+        """The data with its sources pooled. A default metric follows their labels alone."""
+        return replace(self, source=pooled(self.sources), others=())
 
     @property
     def names(self) -> tuple[str, str]:
@@ -109,17 +115,20 @@ def named(data: Data, option: str, name: str) -> Domain:
     return by_name[name]
 
 
-def shifted(data: Data, source: str | None, target: str | None) -> tuple[Domain, tuple[str, str]]:
-    """Return the source's training rows beside the target's test rows, and `Problem.domains`.
+def shifted(data: Data, options: DomainOptions) -> tuple[Domain, tuple[str, str]]:
+    """Return the sources' training rows beside the target's test rows, and `Problem.domains`.
 
-    Without a source, the dataset's first domain is taken. Without a target, the source is.
+    Without a source, the dataset's first domain is taken. Without a target, the sources are.
     """
-    trained = data.source if source is None else named(data, "source", source)
-    tested = trained if target is None else named(data, "target", target)
-    own = Domain(trained.name, _source(trained, tested).train, labelled(tested.test))
-    if not len(own.test.labels):
+    if not options.site:
+        return data.source, ("", "")
+    sources = [named(data, "source", name) for name in sorted({*options.sources})] or [data.source]
+    tested = pooled(sources) if options.target is None else named(data, "target", options.target)
+    trained, test = pooled([_source(each, tested) for each in sources]), labelled(tested.test)
+    if not len(test.labels):
         raise DataError(f"'{tested.name}' has no labelled test rows, so nothing can be measured")
-    return own, ("", "") if tested is trained else (trained.name, tested.name)
+    names = ("", "") if tested.name == trained.name else (trained.name, tested.name)
+    return Domain(trained.name, trained.train, test), names
 
 
 def target_trained(chosen: Transfer) -> dict[str, Data]:
@@ -269,7 +278,9 @@ def _source(domain: Domain, target: Domain) -> Domain:
         raise DataError(f"'{domain.name}' and '{target.name}' differ in their inputs: {differing}")
     source = replace(domain, train=labelled(domain.train), test=labelled(domain.test))
     if not len(source.train.labels):
-        raise DataError(f"'{domain.name}' has no labels, so it cannot be a source")
+        raise DataError(
+            f"'{domain.name}' has no labels, so it cannot be a source. Set `source` to others"
+        )
     return source
 
 

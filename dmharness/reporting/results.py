@@ -332,8 +332,11 @@ def _distinguishing(record: TableRecord, siblings: list[TableRecord]) -> list[st
             further = [(*known, value) for known, value in zip(told_apart, values, strict=True)]
             if key != "site" and len(set(further)) > len(set(told_apart)):
                 told_apart = further
-                # A value that most of the siblings share is not worth naming.
-                details += [f"{key}: {text}"] if 2 * values.count(text) <= len(values) else []
+                # A value that most of the siblings share is not worth naming. Nor is one
+                # that is unset, or the domains, which the site gives.
+                is_rare = 2 * values.count(text) <= len(values)
+                is_told = text == "none" or (record.site and key in records.DOMAIN_COLUMNS)
+                details += [f"{key}: {text}"] if is_rare and not is_told else []
     return details
 
 

@@ -102,8 +102,9 @@ def of_parts(whole: Pooled) -> Table:
             line.append(Strong(text) if own is part.recommended else text)
         body.append([*line, format_cell(mean, row, column.name)])
     titles = [mark.title for part in whole.parts if (mark := part.table.record.part)]
+    which = "" if record.name == f"{record.task}-{record.dataset}" else f" ({record.name})"
     caption = (
-        f"{capitalised(record.task)} on {record.dataset}: {_heading(column)}, as "
+        f"{capitalised(record.task)} on {record.dataset}{which}: {_heading(column)}, as "
         f"{seeds_phrase(mean)}. Each column is tuned by itself, and bold marks its choice on "
         "validation. Places are those of the mean, whose interval holds for these columns only."
     )

@@ -147,7 +147,6 @@ def _described(file: ParsedFile, with_columns: bool) -> list[str]:
     else:
         size = f"of the shape {list(file.features.shape[1:])}"
     if (scores := file.schema.scores) and (known := file.labels.known).any():
-        # Scores that were matched with the wrong classes show here, as no better than chance.
         agree = np.argmax(np.asarray(file.features), 1)[known] == file.labels.values[known]
         lines.append(f"{scores.kind}: the label has the highest in {agree.mean():.1%} of the rows")
     lines += _column_lines({name: f"left out, {why.reason}" for name, why in file.left_out.items()})

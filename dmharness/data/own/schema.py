@@ -25,7 +25,7 @@ from dmharness.data.own.entry import IN_MEMORY, Kind, OwnData, ReadOptions
 from dmharness.data.own.inference import LeftOut
 from dmharness.data.own.labels import Labels, fit_labels, read_labels, take_label, with_labels_only
 from dmharness.data.own.numbers import read_numbers
-from dmharness.data.own.scores import ScoreSchema, fit_scores
+from dmharness.data.own.scores import ScoreSchema, fit_scores, refuse_mismatch
 from dmharness.data.own.table import (
     ColumnSchema,
     Floats,
@@ -301,6 +301,7 @@ def _fit(
     table, scores = file.table, file.schema.scores
     if scores:
         scores, table.array = scores.fitted(table)
+        refuse_mismatch(table.array, file.labels, table.origin)
     file.left_out = dict.fromkeys(table.misfits, LeftOut(_NOT_FEATURES))
     aside = dict.fromkeys(table.columns if table.array is not None else (), _NOT_FEATURES)
     aside |= dict.fromkeys(table.index, "the index")

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+from scipy.special import log_softmax
 
 from dmharness.data.names import listed, name_key, quoted, value_key, words
 from dmharness.data.own.categories import TRUTH, is_boolean, read_categories
@@ -30,6 +31,9 @@ from dmharness.text import counted
 SUM_TOLERANCE = 0.005
 """Probabilities in half precision may miss 1 by this much."""
 LOWEST_FLOOR, HIGHEST_FLOOR = 1e-12, 0.005
+MOST_RANKED = 5_000_000
+MISMATCH_ERRORS = 4.5
+"""Chance passes this many standard errors in one class of 300,000."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,28 @@ class ScoreSchema:
                 shown = " or ".join(dict.fromkeys(f"{floor:.2g}" for floor in used))
                 table.notes.append(f"in {counted(zeros, 'row')}, a probability of 0 is {shown}")
         return schema, schema._logits(values)
+
+
+def refuse_mismatch(logits: NDArray[np.float32], labels: Labels, origin: str) -> None:
+    """Raise DataError if a class gets lower scores on its own rows than on the others.
+
+    No model does that, so the scores are another class's. The test is Mann and Whitney's.
+    """
+    from scipy.stats import rankdata  # It is slow to import, and only needed here.
+
+    rows = np.flatnonzero(labels.known)
+    rows = rows[:: max(len(rows) * logits.shape[1] // MOST_RANKED, 1)]
+    own, count = labels.values[rows], len(rows)
+    ranks = rankdata(log_softmax(logits[rows], axis=1), axis=0)[np.arange(count), own]
+    sizes, excesses = (np.bincount(own, w) for w in (None, ranks - (count + 1) / 2))
+    errors = np.sqrt(sizes * (count - sizes) * (count + 1) / 12)
+    if (wrong := excesses < -MISMATCH_ERRORS * errors).any():
+        raise DataError(
+            f"{origin}: the score that was taken for {quoted(labels.classes[wrong.argmax()])} is "
+            "lower on that class's rows than on the others, so it belongs to another class. List "
+            "the scores in the order of the classes. A single score must be that of the "
+            "`positive` one."
+        )
 
 
 def _numbers(cells: RawColumn) -> Floats:

@@ -28,7 +28,7 @@ from dmharness import (
     hookimpl,
 )
 from dmharness.data import domains
-from dmharness.data.domains import SOURCE_ACCURACY, TARGET_ACCURACY, in_target, source_rows
+from dmharness.data.domains import SOURCE_ACCURACY, TARGET_ACCURACY, Text, in_target, source_rows
 from dmharness.data.splitting import encoded_splits, hold_out
 from dmharness.evaluation.scores import classification_metrics, constant_predictor, decision_columns
 from dmharness.reporting import inline
@@ -80,7 +80,7 @@ class Adaptation(Task):
         centre_domains: bool | None = None
         """Subtract from each domain's feature vectors the mean of its own training rows."""
         pairs: (
-            Literal["all"] | Annotated[tuple[tuple[str, str], ...], Field(min_length=2)] | None
+            Literal["all"] | Annotated[tuple[tuple[Text, Text], ...], Field(min_length=1)] | None
         ) = None
         """`all`, or a list of [source, target]: one table, with a column for each."""
 
@@ -169,7 +169,7 @@ class Adaptation(Task):
             withheld_labels=withheld if has_oracle else None,
             facts=domains.facts(test, target_test, len(data.classes)),
             encoder=encoder,
-            decision=self.options.decision(data),
+            decision=self.options.decision(chosen.as_one_source),
             domains=chosen.names,
         )
 

@@ -5,20 +5,17 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from dmharness import Circumstances, DecisionOptions, Search, Task
+from dmharness.data.domains import DomainOptions
 from dmharness.data.groups import Columns, GroupOptions
 
 Condition = Literal["inputs", "forecast", "top_label", "group", "none"]
 
 
-class CalibrationOptions(GroupOptions, DecisionOptions, Task.Options):
+class CalibrationOptions(DomainOptions, GroupOptions, DecisionOptions, Task.Options):
     condition: Condition = "inputs"
     """What is conditioned on when the forecast label is compared with the true one."""
     group: Columns | None = None
     """Columns that form groups. Whatever the condition, the worst group's error is reported."""
-    source: str | None = None
-    """The domain to train on, if the dataset has several. Without it, the dataset's first."""
-    target: str | None = None
-    """A domain to test on, to see calibration under a shift. Nothing is fitted or chosen on it."""
     input_scale: Annotated[float, Field(gt=0), Search(0.1, 2.0)] = 0.5
     """The root mean square norm of the condition, where two different labels lie 1 apart."""
     points_per_row: Annotated[int, Field(ge=2)] = 4

@@ -89,7 +89,7 @@ class Calibration(Task):
 
     def prepare(self, data: Data, seed: int, validation_fraction: float) -> Problem:
         options = self.options
-        source, names = shifted(data, options.source, options.target)
+        source, names = shifted(data, options)
         labels = source.train.labels
         if not data.classes and options.condition == "top_label":
             raise DataError("`condition: top_label` needs classes, and this label is a quantity")

@@ -87,7 +87,7 @@ class Generalisation(Task):
             withheld_rows=withheld if has_oracle else None,
             facts=domains.facts(test, target_test, len(data.classes)),
             encoder=encoder,
-            decision=self.options.decision(data),
+            decision=self.options.decision(chosen.as_one_source),
             domains=chosen.names,
         )
 

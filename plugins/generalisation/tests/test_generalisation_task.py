@@ -92,3 +92,18 @@ def test_unfit_domains_are_refused_with_the_cause(task_of):
     data.target.test.labels[:] = UNLABELLED
     with pytest.raises(DataError, match="'kyiv' has no test labels"):
         task_of().prepare(data, 0, 0.2)
+
+
+@pytest.mark.parametrize("task", ["adaptation", "generalisation"])
+def test_the_default_metric_ignores_the_labels_of_a_target_that_is_the_largest_domain(
+    cell_of, task
+):
+    def metric(rare):
+        year = np.repeat([2020, 2021, 2022], [200, 200, 500])
+        frame = pd.DataFrame({"x": np.random.default_rng(0).normal(size=900), "year": year})
+        frame["y"] = np.arange(900) % np.where(np.isin(year, rare), 10, 2) == 0
+        dataset = {"file": frame, "label": "y", "domain": "year"}
+        table = cell_of("erm", {"task": task, "dataset": dataset, "target": 2022}).table
+        return table.default_task().prepare(table.dataset().load({}), 0, 0.2).decision.metric
+
+    assert (metric([2022]), metric([2020, 2021])) == ("accuracy", "balanced_accuracy")

@@ -167,3 +167,15 @@ def test_scores_are_the_only_inputs(read):
     for keys in ({"probabilities": "a"}, {"regression": True}, {"features": "a"}):
         with pytest.raises(ValidationError, match="exclude each other"):
             read(frame, logits="a", **keys)
+
+
+@pytest.mark.parametrize(
+    ("frame", "keys"),
+    [
+        (table(ONE, ["p_buy"], np.where(ONE > 0.5, "buy", "leave")), {"positive": "leave"}),
+        (table(np.c_[ONE, 1 - ONE], ["p_buy", "p_leave"], 1 * (ONE > 0.5)), {}),
+    ],
+)
+def test_scores_that_are_those_of_the_other_class_are_refused(read, frame, keys):
+    with pytest.raises(DataError, match="so it belongs to another class"):
+        read(frame, label="y", probabilities=list(frame.columns[:-1]), **keys)
