@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy import integrate, stats
+from threadpoolctl import threadpool_limits
 
 from dmharness.contracts.data import Data, Dataset, Domain, Rows
 from dmharness.contracts.method import Setup
@@ -72,6 +73,10 @@ def toy_datasets():
 @pytest.fixture(scope="session", autouse=True)
 def _one_thread():
     torch.set_num_threads(1)
+    # Each core has a test process already, and the libraries' further threads would only spin.
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ["OMP_NUM_THREADS"] = "1"
+        threadpool_limits(1)
 
 
 @pytest.fixture(autouse=True)

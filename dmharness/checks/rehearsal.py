@@ -16,6 +16,7 @@ from dmharness.checks.synthetic import (
     EveryCloud,
     FourClasses,
     RealLabels,
+    Scores,
     SquashedMeans,
     ThreeDomains,
     TwoClasses,
@@ -263,9 +264,15 @@ def _settings(subject: Subject) -> Iterator[list[Setting]]:
     if issubclass(plugin, Model):
         shapes = [subject.input_shape] if subject.input_shape else SHAPES
         sized = [Setting(f"inputs {list(s)}", options={"input_shape": s}) for s in shapes]
-        yield from [sized] if issubclass(plugin, Encoder) else ([each] for each in sized)
+        if issubclass(plugin, Encoder):
+            yield sized
+        else:
+            yield [sized[0], Setting("logits", Scores)]
+            yield from ([each] for each in sized[1:])
     elif issubclass(plugin, Task) or plugin.suits is not None:
-        choices = [[TwoClasses, RealLabels, ThreeDomains, *subject.at_hand("dataset").values()]]
+        choices = [
+            [TwoClasses, RealLabels, ThreeDomains, Scores, *subject.at_hand("dataset").values()]
+        ]
         choices += [] if issubclass(plugin, Task) else [[FourClasses], [RealLabels]]
         for task in [plugin] if issubclass(plugin, Task) else _suited_tasks(subject):
             for datasets in [[subject.dataset]] if subject.dataset else choices:

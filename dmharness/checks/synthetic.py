@@ -62,6 +62,19 @@ class RealLabels(TwoClasses):
     name, cuts = "synthetic-regression", ()
 
 
+class Scores(Dataset):
+    """The logits of an overconfident model of four classes."""
+
+    name, is_scores = "synthetic-scores", True
+
+    def load(self, paths: Mapping[str, Path]) -> Data:
+        generator = np.random.default_rng(0)
+        logits = generator.normal(size=(520, 4)).astype(np.float32)
+        rows = Rows(4 * logits, (2 * logits + generator.gumbel(size=logits.shape)).argmax(1))
+        train, test = rows.take(np.arange(400)), rows.take(np.arange(400, 520))
+        return Data(tuple("abcd"), Domain("source", train, test), is_scores=True)
+
+
 class EveryCloud(Task):
     """Gives a method each kind of cloud that the contract allows."""
 
@@ -92,6 +105,10 @@ class EveryCloud(Task):
         mixing = np.random.default_rng(0).normal(size=(3, math.prod(shape))) / 2
         parts, groups = [], []
         for rows in (data.source.train, data.source.test):
+            if data.is_scores:
+                parts.append(rows)
+                groups.append(np.arange(len(rows.labels)) % self.options.groups)
+                continue
             table = pd.DataFrame(rows.features)
             inputs = expit(table[["a", "b", "c"]].to_numpy() @ mixing).astype(np.float32)
             groups.append(np.where(table["sex"] == "male", 1 + table.index % last, 0))

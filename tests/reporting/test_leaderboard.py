@@ -287,7 +287,11 @@ def test_torch_is_never_imported(tmp_path):
         "print(json.dumps(['torch' in sys.modules, sorted(found.provided), found.warnings]))"
     )
     output = subprocess.check_output([sys.executable, "-c", script, store(tmp_path)])
-    assert json.loads(output) == [False, ["adaptation", "calibration", "fairness"], []]
+    assert json.loads(output) == [
+        False,
+        ["adaptation", "calibration", "fairness", "generalisation"],
+        [],
+    ]
 
 
 def test_results_stored_in_format_1_still_open(tmp_path, no_drawing):
