@@ -44,6 +44,7 @@ jobs:
           .venv/bin/pip install --index-url "$TORCH_INDEX" torch torchvision
           .venv/bin/pip install triton
       - run: bash .ci/run
+      - run: scripts/test -m slow
 
   lowest:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
