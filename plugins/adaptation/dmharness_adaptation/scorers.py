@@ -1,5 +1,6 @@
 """How good a model looks on a target that has no labels to check it against."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,6 +17,8 @@ from .importance import controlled_mean, importance_weights
 NEIGHBOURS = 5
 MOST_ROWS = 5000
 """The search for neighbours is quadratic, and more rows would hardly steady the result."""
+MOST_REMEMBERED = 256
+"""Each seed has a search for each block of the jackknife, and each takes at most 0.2 MB."""
 MOST_DENSITY_ROWS = 2000
 """Here the memory is quadratic too."""
 DENSITY_TEMPERATURE = 0.05
@@ -41,6 +44,22 @@ def _flat(values: Any, rows: NDArray[np.int64]) -> NDArray[np.float32]:
     return np.asarray(values[rows]).reshape(len(rows), -1)
 
 
+_remembered: dict[tuple[tuple[int, ...], bytes], NDArray[np.int64]] = {}
+
+
+def _nearest(points: NDArray[np.float32]) -> NDArray[np.int64]:
+    """Return each point's neighbours. Every run of a seed asks about the same points."""
+    from sklearn.neighbors import NearestNeighbors
+
+    key = points.shape, hashlib.sha256(np.ascontiguousarray(points).data).digest()
+    if key not in _remembered:
+        if len(_remembered) == MOST_REMEMBERED:
+            del _remembered[next(iter(_remembered))]
+        search = NearestNeighbors(n_neighbors=min(NEIGHBOURS, len(points) - 1)).fit(points)
+        _remembered[key] = search.kneighbors(return_distance=False)
+    return _remembered[key]
+
+
 def source_accuracy(source: Predictions, target: Predictions) -> float:
     """Return the metric that decisions are judged by, which is the accuracy unless stated."""
     return decision_score(source)
@@ -53,14 +72,10 @@ def neighbours(source: Predictions, target: Predictions) -> float:
     would instead reward matching so strong that it splits a cluster to fill the source's shares.
     """
     from sklearn.metrics import mutual_info_score
-    from sklearn.neighbors import NearestNeighbors
 
     rows = _sample(target)
-    count = min(NEIGHBOURS, len(rows) - 1)
-    search = NearestNeighbors(n_neighbors=count).fit(_flat(target.inputs, rows))
-    own = target.decisions[rows]
-    theirs = own[search.kneighbors(return_distance=False)].ravel()
-    own = np.repeat(own, count)
+    nearest, decisions = _nearest(_flat(target.inputs, rows)), target.decisions[rows]
+    own, theirs = decisions.repeat(nearest.shape[1]), decisions[nearest].ravel()
     shared = mutual_info_score(np.r_[own, theirs], np.r_[theirs, own])
     return source_accuracy(source, target) + float(shared / np.log(target.logits.shape[1]))
 
