@@ -103,6 +103,17 @@ def install_report(tmp_path, monkeypatch):
     return install_report
 
 
+@pytest.fixture
+def recommend(monkeypatch):
+    """So short a run would leave the recommendation to chance."""
+
+    def recommend(method):
+        chosen = property(lambda standings: standings.table.finished(method))
+        monkeypatch.setattr("dmharness.reporting.standings.Standings.recommended", chosen)
+
+    return recommend
+
+
 @pytest.fixture(scope="session")
 def toys():
     return toy_datasets()

@@ -12,14 +12,13 @@ from fnmatch import fnmatchcase
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from dmharness.contracts.model import published_name
 from dmharness.discovery import describe_failure
 from dmharness.errors import UserError
+from dmharness.preprocessing.vectors import Modality as Modality
 from dmharness.records import BackboneRecord
-
-Modality = Literal["image", "text"]
 
 LIBRARIES = ("transformers", "timm")
 FILES = ("*.json", "*.txt", "*.model", "model*.safetensors", "*_Dense/model.safetensors")

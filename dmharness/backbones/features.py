@@ -16,7 +16,7 @@ from rich.console import Console
 
 from dmharness.backbones.cache import FeatureCache
 from dmharness.backbones.checkpoints import Checkpoint, Modality
-from dmharness.backbones.inference import FrozenTower
+from dmharness.backbones.inference import BatchedTower
 from dmharness.contracts.data import Data, Domain, Rows
 from dmharness.data.digests import file_digest
 from dmharness.data.names import quoted
@@ -89,9 +89,10 @@ def embedded_tables(
             MISSING if pd.isna(c) or not str(c).strip() else lines.setdefault(str(c), len(lines))
             for c in cells
         ]
-        matrix = embed(modality, list(lines)) if lines else np.empty((0, 0), np.float32)
+        items = list(lines)
+        matrix = embed(modality, items) if items else np.empty((0, 0), np.float32)
         for table, own in zip(tables, np.split(np.array(codes, np.int64), ends[:-1]), strict=True):
-            table[column] = pd.Series(Vectors(matrix, own), index=table.index)
+            table[column] = pd.Series(Vectors(matrix, own, items, modality), index=table.index)
     return tables
 
 
@@ -100,7 +101,7 @@ class Embedder:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, console: Console) -> None:
         self.checkpoint, self._console = checkpoint, console
-        self._towers = {each: FrozenTower(checkpoint, each, device) for each in NOUNS}
+        self._towers = {each: BatchedTower(checkpoint, each, device) for each in NOUNS}
         self.expected_seconds = 0.0
         """How long `cached` would take for all that `sampled` was given."""
 

@@ -26,6 +26,10 @@ NO_LIMIT = 1_000_000
 """A tokenizer without a limit states one above this."""
 
 
+def collated(each: Sequence[Inputs]) -> Inputs:
+    return {name: torch.cat([inputs[name] for inputs in each]) for name in each[0]}
+
+
 class Tower(nn.Module, ABC):
     def __init__(self, checkpoint: Checkpoint) -> None:
         from transformers import AutoModel
@@ -74,8 +78,7 @@ class ImageTower(Tower):
 
     def preprocess(self, items: Sequence[str]) -> Inputs:
         # One at a time, so that a batch is never held at its full resolution.
-        each = [self._processor(read_photograph(path), return_tensors="pt") for path in items]
-        return {name: torch.cat([inputs[name] for inputs in each]) for name in each[0]}
+        return collated([self._processor(read_photograph(p), return_tensors="pt") for p in items])
 
     def forward(self, inputs: Inputs) -> Tensor:
         output = (self.network.get_image_features if self.is_dual else self.network)(**inputs)

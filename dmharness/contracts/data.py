@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+
+from dmharness.preprocessing.vectors import Modality
 
 UNLABELLED = -1
 
@@ -72,7 +74,7 @@ class Data:
     """Further domains, from which a task may take its sources and its target."""
     reading: Mapping[str, Any] = field(default_factory=dict)
     """For a user's own data, the schema as JSON. A saved model reads new files by it."""
-    media: Mapping[str, Literal["image", "text"]] = field(default_factory=dict)
+    media: Mapping[str, Modality] = field(default_factory=dict)
     """The columns that hold free text, or absolute paths of photographs. A backbone reads them."""
     is_scores: bool = False
     """Whether the features are another model's logits [n, classes], in the order of `classes`."""

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import PurePath
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
-from pydantic import BeforeValidator, Field, PlainSerializer
+from pydantic import BeforeValidator, Field, NonNegativeInt, PlainSerializer, model_validator
 from torch import Tensor, nn
 from torch.func import functional_call
 
@@ -35,6 +35,15 @@ BackboneName = Annotated[
     BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
     PlainSerializer(published_name, when_used="json"),
 ]
+
+
+def _refuse_other_blocks(value: object) -> object:
+    if value != "all" and (type(value) is not int or value < 0):
+        raise ValueError("give the number of last blocks to train, or `all`")
+    return value
+
+
+Blocks = Annotated[NonNegativeInt | Literal["all"], BeforeValidator(_refuse_other_blocks)]
 
 
 @dataclass(frozen=True)
@@ -73,12 +82,21 @@ class Model(nn.Module, ABC):
         backbone: BackboneName | None = None
         """A pretrained model that turns photographs or text into the network's inputs: its name
         on the Hugging Face Hub, as in `facebook/dinov2-small`, or a folder."""
+        fine_tune: Blocks | None = None
+        """Train this many of the backbone's last blocks too, or `all` of it. It needs a GPU for
+        all but a few hundred rows."""
         latent: Width = 32
         layer_norm: bool = False
         """Normalise each row's last hidden layer."""
         dropout: Annotated[float, Field(ge=0, lt=1)] = 0.5
         """The share of latent units hidden from the head in training. Without it, the head can
         read the label from a faint direction of the latent that hardly counts in any distance."""
+
+        @model_validator(mode="after")
+        def _refuse_tuning_nothing(self) -> Self:
+            if self.fine_tune and not self.backbone:
+                raise ValueError("`fine_tune` needs a `backbone`. Without one, set it to 0")
+            return self
 
     def __init__(self, options: Sequence[Options], setup: Setup) -> None:
         """`options` has an entry for each replica. They differ only in tuned floats."""

@@ -26,6 +26,8 @@ class Circumstances:
     """The number of training rows."""
     is_scores: bool | None = None
     """Whether the data is another model's logits."""
+    fine_tuned: tuple[str, ...] = ()
+    """What a backbone that is being fine-tuned reads: "image", "text" or both."""
 
 
 class Options(BaseModel):

@@ -18,6 +18,7 @@ from dmharness.contracts.decision import Decision
 from dmharness.contracts.method import Cloud, Conditions, Need, Posterior, Setup, shuffled
 from dmharness.preprocessing.lazy import Inputs, LazyInputs, concatenate
 from dmharness.preprocessing.preprocessors import Preprocessor
+from dmharness.preprocessing.vectors import MediaColumn
 from dmharness.records import Column
 from dmharness.training.layers import gaussian_log_density
 from dmharness.training.randomness import Randomness
@@ -38,6 +39,15 @@ class Columns:
 
 
 @dataclass(frozen=True)
+class Media:
+    """The photographs and the texts behind a split's inputs, which fine-tuning reads again."""
+
+    columns: tuple[MediaColumn, ...]
+    encoded: Inputs
+    """As in `Columns`."""
+
+
+@dataclass(frozen=True)
 class Split:
     """Encoded rows."""
 
@@ -53,6 +63,7 @@ class Split:
     units: NDArray[np.int64] | None = None
     """[n]: a number for each independent unit, which is a row or its entity, whatever the seed."""
     columns: Columns | None = None
+    media: Media | None = None
 
     @property
     def labelled(self) -> NDArray[np.bool_]:
@@ -68,13 +79,19 @@ class Split:
         """The columns, unless the task has changed the inputs since they were encoded."""
         return self.columns if self.columns and self.columns.encoded is self.inputs else None
 
+    @property
+    def media_columns(self) -> tuple[MediaColumn, ...]:
+        """The photographs and the texts, unless the task has changed the inputs since."""
+        return self.media.columns if self.media and self.media.encoded is self.inputs else ()
+
     def where(self, rows: Any) -> "Split":
         """Return the rows at these positions or under this mask."""
         inputs, columns = self.inputs[rows], self.plain_columns
         columns = columns and Columns(columns.values[rows], columns.categorical, inputs)
         given = {name: getattr(self, name) for name in _OF_A_SPLIT}
         chosen = {name: values[rows] for name, values in given.items() if values is not None}
-        return Split(inputs, **chosen, columns=columns)
+        media = Media(tuple(column.where(rows) for column in self.media_columns), inputs)
+        return Split(inputs, **chosen, columns=columns, media=media)
 
     @staticmethod
     def joined(splits: Sequence["Split"]) -> "Split":
@@ -84,7 +101,9 @@ class Split:
         if len(tables) == len(splits):
             values = concatenate([each.values for each in tables])
             columns = Columns(values, tables[0].categorical, inputs)
-        return Split(inputs, **_joined(splits, *_OF_A_SPLIT), columns=columns)
+        shared = zip(*(split.media_columns for split in splits), strict=False)
+        media = Media(tuple(map(MediaColumn.joined, shared)), inputs)
+        return Split(inputs, **_joined(splits, *_OF_A_SPLIT), columns=columns, media=media)
 
 
 _OF_A_SPLIT = ("labels", "groups", "strata", "weights", "units")

@@ -18,7 +18,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dmharness.contracts.data import Data, Domain, Rows
-from dmharness.contracts.task import Columns, Problem, Split, Task
+from dmharness.contracts.task import Columns, Media, Problem, Split, Task
 from dmharness.data import partition
 from dmharness.data.partition import Integers, Mask, fold_count as fold_count
 from dmharness.errors import DataError
@@ -161,8 +161,9 @@ def encoded_splits(
                 kinds = tuple(kept is not None for kept in encoder.columns.values())
                 columns = Columns(LazyInputs((plain,), rows, (len(kinds),)), kinds, inputs)
             weights = None if whole.weights is None else whole.weights[rows]
+            labels, media = whole.labels[rows], Media(encoder.media(whole.features, rows), inputs)
             yield Split(
-                inputs, whole.labels[rows], own_groups[rows], None, weights, units[rows], columns
+                inputs, labels, own_groups[rows], None, weights, units[rows], columns, media
             )
 
     fitted, validation = splits(train, groups[0], *map(np.flatnonzero, (training, held_out)))

@@ -22,8 +22,8 @@ class SavedBackbone:
         """Raises BackboneError unless the very files that the model was trained on are found."""
         self.media: dict[str, Modality] = stored["media"]
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        checkpoint = _found(stored, model, moved_to)
-        self._embedder = Embedder(checkpoint, device, Console(stderr=True))
+        self.on_device = _found(stored, model, moved_to), device
+        self._embedder = Embedder(*self.on_device, Console(stderr=True))
 
     def features(self, table: pd.DataFrame, say: Callable[[str], object]) -> pd.DataFrame:
         (table,) = embedded_tables([table], self.media, self._embedder.computed)

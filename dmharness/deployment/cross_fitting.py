@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
 from dmharness.contracts.task import Predictions, Problem, Split, Task
 from dmharness.deployment.packing import completed, members_of, probe_for
 from dmharness.deployment.predictor import Predictor
@@ -15,7 +17,12 @@ from dmharness.spec.cells import Cell
 
 
 def cross_fit(
-    cell: Cell, first: Replica, models: Sequence[Stored], task: Task, problems: Sequence[Problem]
+    cell: Cell,
+    first: Replica,
+    models: Sequence[Stored],
+    task: Task,
+    problems: Sequence[Problem],
+    device: torch.device,
 ) -> tuple[Processed, Stored]:
     """Return the averaged model, with its predictions for the held-out and the test rows.
 
@@ -26,7 +33,8 @@ def cross_fit(
     for plugin in cell.plugins:
         registry.add(plugin)
     description, sections = members_of(models)
-    predictor = Predictor(description, sections, registry)
+    backbone = (cell.table.backbone, device) if cell.table.backbone else None
+    predictor = Predictor(description, sections, registry, backbone)
 
     def known(rows: Predictions, split: Split) -> Predictions:
         return replace(described(rows, split, problems[0], None), stratum_probs=rows.stratum_probs)

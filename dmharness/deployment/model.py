@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 from pyarrow import compute
 from scipy.special import expit
 
-from dmharness.contracts.task import Columns, Predictions, Split
+from dmharness.contracts.task import Columns, Media, Predictions, Split
 from dmharness.data.groups import assign_groups
 from dmharness.data.names import tidy
 from dmharness.data.own.entry import ArrowStream
@@ -108,7 +108,8 @@ class SavedModel:
         registry = Registry.discover()
         for item in add:
             registry.add(item)
-        self._predictor = Predictor(description, tensors, registry)
+        on_device = self._backbone.on_device if self._backbone else None
+        self._predictor = Predictor(description, tensors, registry, on_device)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -219,7 +220,9 @@ class SavedModel:
                     drift.observe(values[:, :watched])
                 inputs: Any = LazyInputs((RowReader(read, len(features), encoder),), rows, shape)
                 inputs = encoder.expand(values) if self._predictor.reads_inputs else inputs
-                splits.append(Split(inputs, labels, own, columns=Columns(values, (), inputs)))
+                columns = Columns(values, (), inputs)
+                media = Media(encoder.media(features, rows), inputs)
+                splits.append(Split(inputs, labels, own, columns=columns, media=media))
             yield self._predictor(splits)
         for finding in drift.findings():
             say(f"The input is unlike the training data: {finding}.")

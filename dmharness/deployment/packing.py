@@ -26,7 +26,7 @@ from dmharness.preprocessing.preprocessors import (
 )
 from dmharness.spec.cells import Cell, Hyperparameters
 
-OF_A_MEMBER = ("encoding", "network", "estimator", "stratum_estimator")
+OF_A_MEMBER = ("encoding", "backbone", "network", "estimator", "stratum_estimator")
 """The sections of tensors that each member has, with its number after the name."""
 
 
@@ -83,7 +83,8 @@ def pack(
         "input_shape": shape,
         "backbone": backbone,
     }
-    sections = {"encoding0": preprocessor.arrays} | ({"network0": fit.state} if is_network else {})
+    sections = {"encoding0": preprocessor.arrays, "backbone0": fit.backbone}
+    sections |= {"network0": fit.state} if is_network else {}
     estimators = {"estimator": None if is_network else fit.state}
     for role, each in (estimators | {"stratum_estimator": fit.stratum_model}).items():
         if each is not None and not _is_numeric(each.state):

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from dmharness.backbones.checkpoints import Checkpoint
+from dmharness.backbones.fine_tuning import FineTuned
 from dmharness.contracts.decision import Decision
 from dmharness.contracts.method import Setup
 from dmharness.contracts.task import Predictions, Split
@@ -28,9 +30,17 @@ PROBE_TOLERANCE = 0.02
 
 class Predictor:
     def __init__(
-        self, description: Mapping[str, Any], tensors: Mapping[str, Arrays], registry: Registry
+        self,
+        description: Mapping[str, Any],
+        tensors: Mapping[str, Arrays],
+        registry: Registry,
+        backbone: tuple[Checkpoint, torch.device] | None = None,
     ) -> None:
-        """Raises PluginError if a plugin is absent, or no longer gives the stored outputs."""
+        """Raises PluginError if a plugin is absent, or no longer gives the stored outputs.
+
+        Only a fine-tuned model needs its `backbone`, and the device to run that on.
+        """
+        self._backbone = backbone
         self._description, self._tensors, self._registry = description, tensors, registry
         self._seeds = [member["seed"] for member in description["members"]]
         self._scales = [tuple(member["label_scale"]) for member in description["members"]]
@@ -102,6 +112,12 @@ class Predictor:
         network.load_state_dict(
             {name: torch.tensor(np.stack([each[name] for each in weights])) for name in weights[0]}
         )
+        if self._backbone and (blocks := own[0].fine_tune):
+            checkpoint, device = self._backbone
+            modalities = [*self._description["backbone"]["media"].values()]
+            for number, seed in enumerate(self._seeds):
+                network.backbones[seed] = FineTuned(checkpoint, modalities, blocks, device)
+                network.backbones[seed].restore(self._tensors[f"backbone{number}"])
         return network
 
     def _estimated(self, role: str) -> list[Estimated]:

@@ -80,6 +80,7 @@ class Batches:
         self.places = torch.from_numpy(np.flatnonzero(drawn)).to(device)
         """Where each row of a batch would lie among those."""
         self.split_size = len(first.labels)
+        self.media = first.media_columns
 
         # Groups are drawn equally, so each row stands for its group's share of the population.
         weights = np.repeat(labelled[groups] / labelled.sum() / sizes, sizes)

@@ -31,6 +31,8 @@ class Fit:
     sampled: bool = False
     columns: dict[str, float] = field(default_factory=dict)
     """What training adds to the replica's row of results.csv."""
+    backbone: Mapping[str, Any] = field(default_factory=dict)
+    """The weights of the backbone that were fine-tuned."""
     stratum_model: Estimated | None = None
     processed: Processed | None = None
 
@@ -101,7 +103,9 @@ def _train(
         finite = all(np.isfinite(each.logits).all() for each in predictions[:2])
         columns = {"steps": int(stopping.steps[index]), **slacks[index]}
         state = {name: values[index] for name, values in weights.items()}
-        fitted = Fit([*predictions], state, network.sampled, columns)
+        backbone = network.backbones.get(seeds[index])
+        tuned = backbone.state if backbone else {}
+        fitted = Fit([*predictions], state, network.sampled, columns, tuned)
         fits.append(fitted if finite and not stopping.diverged[index] else None)
     return fits
 

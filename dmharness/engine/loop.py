@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dmharness.backbones.fine_tuning import FineTuned
 from dmharness.contracts.method import Conditions, Method, Need, Setup, Step
 from dmharness.contracts.model import ParameterGroup
 from dmharness.contracts.task import Batch, Objective, Split
@@ -86,7 +87,15 @@ class Trainer:
         setup = Setup(*widths, self._model_noise, dtype, classes, shape)
         self.network = Network(table.family, model_options, setup, Need.POSTERIOR in self._needs)
         self.objective = self.task.objective(setup).to(device)
-        self._augment = RandomAffine(shape, device) if self.options.augments(shape) else None
+        has_pixels = self.options.augment and len(shape) == 3
+        self._augment = RandomAffine(shape, device) if has_pixels else None
+        self._backbone: FineTuned | None = None
+        if table.backbone and (blocks := model_options[0].fine_tune):
+            (seed,) = seeds  # Activations would not fit for several replicas.
+            modalities = [column.vectors.modality for column in first.media_columns]
+            self._backbone = FineTuned(table.backbone, modalities, blocks, device)
+            self.network.backbones[seed] = self._backbone
+        self._unstacked = [*self._backbone.parameters.values()] if self._backbone else []
 
         # The baseline trains on the batches of the methods, so that the penalty is all that sets
         # them apart. It skips the unlabelled rows only where they cannot change its training.
@@ -125,7 +134,9 @@ class Trainer:
         groups = [
             (g.parameters, g.learning_rate * rates, g.weight_decay * decays) for g in self._groups()
         ]
-        self.optimiser = StackedAdamW(groups)
+        own_rates = setup.per_replica([each.backbone_learning_rate for each in train_options])
+        groups.append((self._unstacked, own_rates, 0 * decays))
+        self.optimiser = StackedAdamW(groups, unstacked=self._unstacked)
         self._critics = {
             term: StackedAdamW([(own, CRITIC_PACE * rates, 0 * decays)], CRITIC_MOMENTUM)
             for term in self.terms
@@ -133,14 +144,14 @@ class Trainer:
         }
 
         plugins: tuple[Any, ...] = (self.task, table.family, *(part.plugin for part in parts))
-        replay = device.type == "cuda" and self.options.cuda_graphs
+        replay = device.type == "cuda" and self.options.cuda_graphs and not self._backbone
         self.replayed_step: Replayed[None] = Replayed(replay and all(p.replayable for p in plugins))
         self._replayed_measure: Replayed[Tensor] = Replayed(self.replayed_step.enabled)
 
     def fit(self) -> EarlyStopping:
         """Train, and leave each replica of `network` at its stopping point."""
         steps = self.steps
-        kept = list(self.network.state_dict().values())
+        kept = [*self.network.state_dict().values(), *(p.detach()[None] for p in self._unstacked)]
         if self._slack_term is not None:
             # A slack's report is measured afterwards, by the critic of the same moment.
             kept += self._slack_term.state_of_replicas()
@@ -293,12 +304,18 @@ class Trainer:
     def _forward(self, batches: Batches, rows: Tensor, second: bool = False) -> Batch:
         inputs, labels = batches.gather(rows)
         view, training = self._second if second else self._first, batches is self.batches
-        if self._augment and (training or second):
+        draws = None
+        if self.options.augment and (training or second):
             # Skipped rows get their draws too, so that `erm` sees the images that a method sees.
             draws = view.maps.uniform(batches.whole_size, DRAWS_PER_IMAGE)
-            inputs = self._augment(inputs, draws.index_select(1, batches.places))
+            draws = draws.index_select(1, batches.places)
+            inputs = self._augment(inputs, draws) if self._augment else inputs
+        seen = inputs
+        if self._backbone:
+            media = [column.where(rows[0].cpu().numpy()) for column in batches.media]
+            seen = self._backbone.in_training(inputs[0], media, draws)[None]
         width = self.network.latent_width
         drawn = view.latent.normal(rows.shape[1], width) if self.network.sampled else None
         dropout = view.dropout if training else None
-        latent, logits, log_density = self.network(inputs, drawn, dropout)
+        latent, logits, log_density = self.network(seen, drawn, dropout)
         return Batch(inputs, labels, latent, logits, log_density, batches.sizes, self._needs)

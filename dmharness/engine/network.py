@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dmharness.backbones.fine_tuning import FineTuned
 from dmharness.contracts.method import Setup
 from dmharness.contracts.model import Model
 from dmharness.contracts.task import Predictions, Split
@@ -62,6 +63,8 @@ class Network(nn.Module):
         # unlabelled rows, where no task loss objects, until their predictions were noise.
         self.log_deviation = nn.Parameter(torch.zeros_like(self.mean.bias)) if sampled else None
 
+        self.backbones: dict[int, FineTuned] = {}
+        """The fine-tuned backbone of each seed, if there is one. It is saved apart."""
         self._layer_norm = options[0].layer_norm
         self.has_dropout = any(each.dropout for each in options)
         self._dropped = setup.per_replica([each.dropout for each in options])[:, None, None]
@@ -124,7 +127,10 @@ class Network(nn.Module):
 
     def predict(self, splits: Mapping[int, Split], seeds: Sequence[int]) -> list[Predictions]:
         """Return each replica's predictions for its own seed's split."""
-        outputs = self.outputs({seed: split.inputs for seed, split in splits.items()}, seeds)
+        inputs = {seed: split.inputs for seed, split in splits.items()}
+        for seed, backbone in self.backbones.items():
+            inputs[seed] = backbone.in_prediction(inputs[seed], splits[seed].media_columns)
+        outputs = self.outputs(inputs, seeds)
         return [
             Predictions(split.inputs, logits, latent, split.labels, split.groups)
             for split, logits, latent in zip(map(splits.__getitem__, seeds), *outputs, strict=True)

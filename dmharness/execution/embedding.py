@@ -9,6 +9,7 @@ from rich.console import Console
 
 from dmharness.backbones import features
 from dmharness.backbones.checkpoints import Checkpoint, locate
+from dmharness.backbones.fine_tuning import FineTuned
 from dmharness.contracts.data import Data
 from dmharness.data.files import LoadedDataset
 from dmharness.errors import SpecError, UserError
@@ -72,6 +73,9 @@ def check_backbone(table: Table, data: Data) -> None:
         if data.reading and not data.media:
             cause += ", or say which column it should read, as in `kinds: {COLUMN: text}`"
         raise SpecError(f"{table.location}: {table.dataset.name}: {cause}.")
+    if table.backbone and (blocks := table.model.values.fine_tune):
+        with _about(table):
+            FineTuned(table.backbone, [*data.media.values()], blocks, torch.device("cpu"))
 
 
 def device_for(hardware: Hardware) -> torch.device:

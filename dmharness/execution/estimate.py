@@ -60,13 +60,13 @@ def _table_seconds(searches: Sequence[CellSearch], data: Data, device: torch.dev
             return _seconds(all_but_training, device)
         if not evaluation:
             evaluation.append(_seconds(all_but_training, device))
-        replicas *= SEEDS_PER_STACK
+        replicas *= 1 if table.fine_tunes else SEEDS_PER_STACK
         trainer = Trainer(cell, replicas, train, validation, problem.classes, device)
-        sample = min(SAMPLE_STEPS, trainer.steps)
+        sample = 1 if table.fine_tunes else min(SAMPLE_STEPS, trainer.steps)
         training = _seconds(partial(trainer.advance, 0, sample), device) * trainer.steps / sample
         checks = 1 + CHECKS * (1 - options.ramp) * options.early_stopping
         training += _seconds(trainer.validation_objective, device) * checks
-        return training / SEEDS_PER_STACK + evaluation[0]
+        return training / len(replicas) + evaluation[0]
 
     evaluation: list[float] = []
     total = 0.0

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import batched
 
 from dmharness.contracts.task import Problem, Room
 from dmharness.data.splitting import fold_count
@@ -96,8 +97,9 @@ class CellSearch:
                 Replica(self.first_seed + TUNING_SEED + n, values, self.first_seed + n % folds)
                 for n, values in enumerate(proposals, len(self.trials))
             )
-            yield [stack := Stack(cell, tuple(replicas), is_trial=True)]
-            outcomes = _outcomes([stack], known)
+            rounds = batched(replicas, 1 if cell.table.fine_tunes else size)
+            yield (tried := [Stack(cell, each, is_trial=True) for each in rounds])
+            outcomes = _outcomes(tried, known)
             self.trials.extend(zip(proposals, outcomes, strict=True))
             if errors := [outcome for outcome in outcomes if outcome.log]:
                 self.rows.append(Row(cell.label, cell.role, outcomes=errors[:1] * self.seeds))
@@ -184,7 +186,8 @@ class CellSearch:
         self, row: Row, seeds: range, selected: bool = False, oracle_data: str = ""
     ) -> list[Stack]:
         replicas = self._replicas(row, seeds)
-        width, with_references = self.seeds_per_stack, selected and self.cell.role == "baseline"
+        width = 1 if self.cell.table.fine_tunes else self.seeds_per_stack
+        with_references = selected and self.cell.role == "baseline"
         return [
             Stack(
                 self.cell, replicas[first : first + width], with_references, oracle_data, selected

@@ -133,7 +133,7 @@ def average(stack: Stack, data: Data, device: torch.device) -> list[Outcome]:
         return [Outcome(model=refused.pack())]
     prepared = [prepare(stack.cell.table, data, "", each.seed, device) for each in stack.members]
     (task, first), problems = prepared[0], [problem for _, problem in prepared]
-    done, model = cross_fit(stack.cell, stack.members[0], models, task, problems)
+    done, model = cross_fit(stack.cell, stack.members[0], models, task, problems, device)
     validation, test, _ = done.predictions
     columns = scoring.scores(task, replace(first, withheld_labels=None), validation, test)
     columns |= scoring.jackknife(

@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dmharness.errors import DataError
-from dmharness.preprocessing.vectors import Vectors
+from dmharness.preprocessing.vectors import MediaColumn, Vectors
 
 Features = pd.DataFrame | NDArray[Any]
 Positions = NDArray[np.int64]
@@ -53,6 +53,10 @@ class Preprocessor(ABC):
     @abstractmethod
     def expand(self, values: Any, library: ModuleType = np) -> Any:
         """Turn a reader's values into inputs [n, *shape]. `library` is numpy or torch."""
+
+    def media(self, features: Features, rows: Positions) -> tuple[MediaColumn, ...]:
+        """Return the photographs and the texts behind the inputs of these rows."""
+        return ()
 
     def __call__(self, features: Features) -> NDArray[np.float32]:
         return self.encode(self.reader(features), np.arange(len(features)))
@@ -189,6 +193,14 @@ class VectorPreprocessor(ArrayPreprocessor):
         readers: list[Reader] = [self.table.reader(table)] if self.table else []
         readers += [partial(given[n].values_at, width=width) for n, width in self.vectors.items()]
         return lambda rows: np.hstack([read(rows) for read in readers])
+
+    def media(self, features: Features, rows: Positions) -> tuple[MediaColumn, ...]:
+        given, widths = vector_columns(pd.DataFrame(features)), list(self.vectors.values())
+        starts = (self.shape[0] - sum(widths[number:]) for number in range(len(widths)))
+        return tuple(
+            MediaColumn(given[name][rows], start, float(self.arrays["deviation"][start]))
+            for name, start in zip(self.vectors, starts, strict=True)
+        )
 
     def expand(self, values: Any, library: ModuleType = np) -> Any:
         vectors = library.asarray(values[:, len(self.columns) :], dtype=library.float32)

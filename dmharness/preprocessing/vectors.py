@@ -1,7 +1,8 @@
 """A column of a DataFrame that holds a vector in each row, such as a backbone's features."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,8 @@ from pandas.api.extensions import ExtensionArray, ExtensionDtype, take
 from pandas.api.indexers import check_array_indexer
 
 MISSING = -1
+
+Modality = Literal["image", "text"]
 
 
 class VectorsDtype(ExtensionDtype):
@@ -28,9 +31,19 @@ class Vectors(ExtensionArray):
 
     dtype = VectorsDtype()
 
-    def __init__(self, matrix: NDArray[np.float32], codes: NDArray[np.int64]) -> None:
-        """`codes` holds each row's line of `matrix`, or MISSING."""
-        self.matrix, self.codes = matrix, codes
+    def __init__(
+        self,
+        matrix: NDArray[np.float32],
+        codes: NDArray[np.int64],
+        items: Sequence[str],
+        modality: Modality,
+    ) -> None:
+        """`codes` holds each row's line of `matrix`, or MISSING. `items` holds the path or the
+        text that each line was computed from."""
+        self.matrix, self.codes, self.items, self.modality = matrix, codes, items, modality
+
+    def _with_codes(self, codes: NDArray[np.int64]) -> Self:
+        return type(self)(self.matrix, codes, self.items, self.modality)
 
     def values_at(self, rows: NDArray[np.int64], width: int) -> NDArray[np.float32]:
         """Return the vectors [n, width] of these rows. A missing one is NaN throughout."""
@@ -52,7 +65,7 @@ class Vectors(ExtensionArray):
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, int | np.integer):
             return np.nan if self.codes[key] == MISSING else f"vector {self.codes[key]}"
-        return type(self)(self.matrix, self.codes[check_array_indexer(self.codes, key)])
+        return self._with_codes(self.codes[check_array_indexer(self.codes, key)])
 
     def __eq__(self, other: Any) -> Any:
         return np.asarray(self, object) == np.asarray(other, object)
@@ -61,25 +74,43 @@ class Vectors(ExtensionArray):
         return np.asarray(self.codes == MISSING)
 
     def copy(self) -> Self:
-        return type(self)(self.matrix, self.codes.copy())
+        return self._with_codes(self.codes.copy())
 
     def take(self, indexer: Any, *, allow_fill: bool = False, fill_value: Any = None) -> Self:
         codes = take(self.codes, indexer, allow_fill=allow_fill, fill_value=MISSING)
-        return type(self)(self.matrix, np.asarray(codes))
+        return self._with_codes(np.asarray(codes))
 
     @classmethod
     def _concat_same_type(cls, to_concat: Sequence[Self]) -> Self:
         matrix = to_concat[0].matrix
         if any(each.matrix is not matrix for each in to_concat):
             raise ValueError("vectors of different columns cannot be joined into one column")
-        return cls(matrix, np.concatenate([each.codes for each in to_concat]))
+        return to_concat[0]._with_codes(np.concatenate([each.codes for each in to_concat]))
 
     def _values_for_factorize(self) -> tuple[NDArray[np.int64], int]:
         return self.codes, MISSING
 
     @classmethod
     def _from_factorized(cls, values: NDArray[np.int64], original: Self) -> Self:
-        return cls(original.matrix, values)
+        return original._with_codes(values)
 
     def unique(self) -> Self:
-        return type(self)(self.matrix, np.fromiter(dict.fromkeys(self.codes.tolist()), np.int64))
+        return self._with_codes(np.fromiter(dict.fromkeys(self.codes.tolist()), np.int64))
+
+
+@dataclass(frozen=True)
+class MediaColumn:
+    """The photographs or the texts of some rows, and where their features lie in the inputs."""
+
+    vectors: Vectors
+    start: int
+    deviation: float
+    """What the features were divided by."""
+
+    def where(self, rows: Any) -> "MediaColumn":
+        return MediaColumn(self.vectors[rows], self.start, self.deviation)
+
+    @staticmethod
+    def joined(parts: Sequence["MediaColumn"]) -> "MediaColumn":
+        vectors = Vectors._concat_same_type([part.vectors for part in parts])
+        return MediaColumn(vectors, parts[0].start, parts[0].deviation)

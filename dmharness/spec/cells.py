@@ -67,6 +67,10 @@ class Table:
         return self.dataset.name + (f"@{self.backbone.revision}" if self.backbone else "")
 
     @property
+    def fine_tunes(self) -> bool:
+        return bool(self.model.values.fine_tune)
+
+    @property
     def site(self) -> str:
         return str(getattr(self.options.values, "site", ""))
 
@@ -99,12 +103,19 @@ class Table:
         Raises SpecError if the data does not suit the model, or leaves a key without effect.
         """
         train = problem.train
+        if self.fine_tunes and not all(s.media_columns for s in (train, problem.validation)):
+            raise SpecError(
+                f"{self.location}: `model.fine_tune` cannot be used, because the task "
+                f"'{self.task.name}' changes the inputs that the backbone gave."
+            )
+        modalities = {each.vectors.modality for each in train.media_columns if self.fine_tunes}
         known = Circumstances(
             input_shape=train.inputs.shape[1:],
             classes=problem.classes,
             labelled_groups=len(np.unique(train.groups[train.labelled])),
             rows=len(train.labels),
             is_scores=self.dataset.is_scores,
+            fine_tuned=tuple(sorted(modalities)),
         )
         if cause := self.family.unsuited(known):
             raise SpecError(f"{self.location}: the model '{self.family.name}' {cause}.")
@@ -222,9 +233,9 @@ class Cell:
     @property
     def _views_are_alike(self) -> bool:
         """Whether nothing is random in a pass through the network. Data may be needed to tell."""
-        table, shape = self.table, self.table.circumstances.input_shape
+        table = self.table
         return table.family.rowwise and not (
-            (table.train.values.augments(shape) if shape else table.train.values.augment)
+            table.train.values.augments(table.circumstances)
             or table.model.values.dropout
             or "dropout" in table.model.ranges
             or any(Need.POSTERIOR in part.plugin.needs for part in self.parts_of(Method))
@@ -298,19 +309,24 @@ def table_names(tables: Sequence[Table]) -> list[str]:
         for table in tables
     ]
     settings = [_settings(table) for table in tables]
-    values_seen: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-    for stem, own in zip(stems, settings, strict=True):
+
+    def peers(table: Table, stem: str, key: str) -> tuple[str, str, bool]:
+        # Fine-tuning brings its own defaults for training, which would only lengthen a name.
+        return stem, key, table.fine_tunes and key.startswith("train.")
+
+    values_seen: defaultdict[tuple[str, str, bool], set[str]] = defaultdict(set)
+    for table, stem, own in zip(tables, stems, settings, strict=True):
         for key, value in own.items():
-            values_seen[stem, key].add(repr(value))
+            values_seen[peers(table, stem, key)].add(repr(value))
 
     names = [
         stem
         + "".join(
             f"-{key}={_text(value)}"
             for key, value in own.items()
-            if len(values_seen[stem, key]) > 1 and value not in (None, {})
+            if len(values_seen[peers(table, stem, key)]) > 1 and value not in (None, {})
         )
-        for stem, own in zip(stems, settings, strict=True)
+        for table, stem, own in zip(tables, stems, settings, strict=True)
     ]
     uses = Counter(name.casefold() for name in names)
     return [

@@ -128,6 +128,8 @@ class TrainOptions(Options):
     batch_size: Annotated[int, Field(ge=4)] = 256
     """The rows of a batch, over all groups."""
     learning_rate: Annotated[float, Field(gt=0), Search(1e-3, 1e-2)] = 3e-3
+    backbone_learning_rate: Annotated[float, Field(gt=0)] = 2e-5
+    """The learning rate of the weights that `model.fine_tune` trains. They do not decay."""
     weight_decay: Annotated[float, Field(ge=0)] = 1.0
     ramp: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The share of the steps over which the matching weight rises from 0."""
@@ -153,11 +155,13 @@ class TrainOptions(Options):
             causes["train.patience"] = causes["train.early_stopping"] = cause
         if not self.early_stopping and not table.matches:
             causes["train.ramp"] = "only erm runs, and `train.early_stopping` is false"
-        if self.augment and table.input_shape and not self.augments(table.input_shape):
+        if self.augment and table.input_shape and not self.augments(table):
             causes["train.augment"] = (
-                "only pixel arrays [channels, height, width] can be augmented, and the inputs "
-                f"have the shape {list(table.input_shape)}"
+                "only pixel arrays [channels, height, width] and the photographs of a fine-tuned "
+                f"backbone can be augmented, and the inputs have the shape {[*table.input_shape]}"
             )
+        if table.input_shape and not table.fine_tuned:
+            causes["train.backbone_learning_rate"] = "`model.fine_tune` is not set"
         if not table.has_slack:
             causes["train.multiplier_cap"] = "no method that runs has a slack (`delta`)"
         if self.steps <= FEWEST_STEPS_BY_EPOCHS:
@@ -167,8 +171,10 @@ class TrainOptions(Options):
             )
         return causes
 
-    def augments(self, input_shape: tuple[int, ...]) -> bool:
-        return self.augment is not None and len(input_shape) == 3
+    def augments(self, table: Circumstances) -> bool:
+        """Say whether there are images to augment, or may be until the data is read."""
+        shape = table.input_shape
+        return bool(self.augment) and (not shape or len(shape) == 3 or "image" in table.fine_tuned)
 
     def steps_for(self, rows: int) -> int:
         """Return the number of steps to take on that many training rows."""

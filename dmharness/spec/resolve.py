@@ -13,7 +13,7 @@ from typing import Any
 from dmharness.contracts.estimator import Estimator, PostProcessor
 from dmharness.contracts.method import Method, NoMatching, has_penalty
 from dmharness.contracts.model import Model
-from dmharness.contracts.options import Candidate, Circumstances, Tunable, declared_ranges
+from dmharness.contracts.options import Candidate, Circumstances, Search, Tunable, declared_ranges
 from dmharness.contracts.task import Task
 from dmharness.data.own.entry import OwnData
 from dmharness.errors import DataError, PluginError, UserError, suggest
@@ -44,7 +44,13 @@ from dmharness.spec.own_datasets import OwnDatasets
 MAX_CELLS = 10_000
 TOO_MANY_CELLS = f"methods x tasks makes more than {MAX_CELLS:,} cells, which is the limit."
 MAX_RUNS = 1_000_000
-TUNABLE_IN_TRAIN = ("learning_rate", "weight_decay", "batch_size", "steps")
+TUNABLE_IN_TRAIN = (
+    "learning_rate",
+    "backbone_learning_rate",
+    "weight_decay",
+    "batch_size",
+    "steps",
+)
 SELECTORS = ("family", "encoder")
 """The keys of `model` that choose the network. A task that states one overrides both."""
 
@@ -52,6 +58,10 @@ Defaults = Mapping[str, Mapping[str, object]]
 HEAD_DEFAULTS: Defaults = {"model": {"latent": 64}, "train": {"max_epochs": 40}}
 """For a head on a backbone's features, which has many classes to tell apart and learns quickly.
 The task's and the dataset's defaults override them."""
+FINE_TUNING_DEFAULTS: Defaults = {
+    "train": {"batch_size": 64, "max_epochs": 10, "backbone_learning_rate": Search(3e-6, 1e-4)}
+}
+"""These override the task's, since each row now passes through the backbone."""
 
 SpecLike = str | PathLike[str] | Mapping[str, Any] | Spec
 
@@ -107,10 +117,10 @@ def _read(spec: SpecLike, say: Callable[[str], None]) -> tuple[Spec, Locator]:
     return validate(Spec, data, source.error), source
 
 
-def _has_backbone(stated: Mapping[str, Stated], *defaults: Defaults) -> bool:
-    """Say whether a table has a backbone, before its options are resolved. Later defaults win."""
-    values = [each["model"]["backbone"] for each in defaults if "backbone" in each.get("model", {})]
-    return bool(stated["backbone"].value if "backbone" in stated else values and values[-1])
+def _is_set(key: str, stated: Mapping[str, Stated], *defaults: Defaults) -> bool:
+    """Say whether a key of `model` is set, before the options are resolved. Later defaults win."""
+    values = [each["model"][key] for each in defaults if key in each.get("model", {})]
+    return bool(stated[key].value if key in stated else values and values[-1])
 
 
 def _fault_of_sum(plugins: Sequence[type[Candidate]]) -> str:
@@ -411,14 +421,20 @@ class _Planner:
                 stated[name][key] = choice
             options = own.resolve(stated["task"])
             if isinstance(dataset.value, OwnData):
-                has_backbone = _has_backbone(stated["model"], task.defaults)
+                has_backbone = _is_set("backbone", stated["model"], task.defaults)
                 data = self.own.dataset(dataset.value, options.values, has_backbone)
             else:
                 data = self._look_up(self.registry.datasets, dataset)
-                has_backbone = _has_backbone(stated["model"], task.defaults, data.defaults)
+                has_backbone = _is_set("backbone", stated["model"], task.defaults, data.defaults)
             variant = task.for_dataset(data)
             options = replace(own, options=variant.Options).resolve(stated["task"])
-            layers = HEAD_DEFAULTS if has_backbone else {}, variant.defaults, data.defaults
+            fine_tunes = _is_set("fine_tune", stated["model"], variant.defaults, data.defaults)
+            layers = (
+                HEAD_DEFAULTS if has_backbone else {},
+                variant.defaults,
+                FINE_TUNING_DEFAULTS if fine_tunes else {},
+                data.defaults,
+            )
             defaults = {
                 name: {key: value for each in layers for key, value in each.get(name, {}).items()}
                 for name in ("model", "train")

@@ -15,15 +15,20 @@ class StackedAdamW:
         self,
         groups: Sequence[tuple[Iterable[nn.Parameter], Tensor, Tensor]],
         momentum: float = 0.9,
+        unstacked: Iterable[nn.Parameter] = (),
     ) -> None:
-        """Each group has its parameters, its learning rates [R] and its weight decays [R]."""
+        """Each group has its parameters, its learning rates [R] and its weight decays [R].
+
+        In a stack of one, the parameters in `unstacked` need no replica axis.
+        """
+        exempt = set(unstacked)
         self._momentum = momentum
         self._learning_rates = torch.stack([rates for _, rates, _ in groups])
         self._scheduled = torch.empty_like(self._learning_rates)
         self.parameters, self._rates, self._decays = [], [], []
         for (parameters, _, decays), rates in zip(groups, self._scheduled, strict=True):
             for parameter in (each for each in parameters if each.requires_grad):
-                if parameter.shape[:1] != rates.shape:
+                if parameter.shape[:1] != rates.shape and parameter not in exempt:
                     raise ValueError(
                         f"a parameter of shape {tuple(parameter.shape)} lacks the leading replica "
                         f"axis of {len(rates)}; build layers with dmharness.training.layers"
@@ -33,7 +38,8 @@ class StackedAdamW:
                 self._rates.append(rates.view(shape))
                 self._decays.append(-decays.view(shape))
         self._updates, self._means, self._squares = (
-            [torch.zeros_like(parameter) for parameter in self.parameters] for _ in range(3)
+            [parameter.new_zeros(parameter.shape) for parameter in self.parameters]
+            for _ in range(3)
         )
         self._steps = [parameter.new_zeros(()) for parameter in self.parameters]
 

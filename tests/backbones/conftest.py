@@ -2,19 +2,24 @@
 
 import json
 import shutil
+from dataclasses import make_dataclass
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
 from rich.console import Console
 
+import dmharness
+from dmharness import Data, Dataset, Domain, Rows
 from dmharness.backbones.checkpoints import in_folder
 from dmharness.backbones.features import Embedder
-from dmharness.backbones.inference import FrozenTower
+from dmharness.backbones.inference import BatchedTower
+from dmharness.execution import scoring
 
 WORDS = ["good", "great", "bad", "awful", "the", "film", "book", "was", "very", "and", "it", "is"]
-SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 SIZES["intermediate_size"] = 16
 PIXELS = {"image_size": 16, "patch_size": 8, **SIZES}
 
@@ -77,13 +82,13 @@ def embedder():
 @pytest.fixture
 def computed(monkeypatch):
     """Returns how many items have passed through a backbone since it was last called."""
-    sizes, features = [], FrozenTower._features
+    sizes, features = [], BatchedTower._features
 
     def spy(tower, inputs):
         sizes.append(len(output := features(tower, inputs)))
         return output
 
-    monkeypatch.setattr(FrozenTower, "_features", spy)
+    monkeypatch.setattr(BatchedTower, "_features", spy)
     return lambda: sum(sizes.pop() for _ in range(len(sizes)))
 
 
@@ -107,3 +112,40 @@ def reviews():
         verdicts[row % 2] * 3 + " ".join(generator.choice(WORDS[4:], 2 + row % 9)) + f" {row}"
         for row in range(300)
     ]
+
+
+@pytest.fixture
+def table(reviews):
+    generator = np.random.default_rng(0)
+    frame = pd.DataFrame({"review": reviews, "age": generator.normal(40, 9, 300).round(1)})
+    return frame.assign(sex=generator.choice(["f", "m"], 300), liked=["no", "yes"] * 150)
+
+
+@pytest.fixture
+def shops(reviews):
+    """A plugin's dataset, with two domains of text."""
+
+    class Shops(Dataset):
+        name = "shops"
+
+        def load(self, paths):
+            def rows(start, end):
+                return Rows(pd.DataFrame({"text": reviews[start:end]}), np.arange(start, end) % 2)
+
+            source = Domain("books", rows(0, 120), rows(120, 150))
+            target = Domain("films", rows(150, 270), rows(270, 300))
+            return Data(("no", "yes"), source, target, media={"text": "text"})
+
+    return Shops
+
+
+@pytest.fixture
+def run(tmp_path, shops, monkeypatch):
+    monkeypatch.setattr("dmharness.reporting.leaderboard.write", lambda folder: [])
+    # The intrinsic measures would take most of the time of so short a run.
+    monkeypatch.setattr(scoring, "measure", lambda *_, **__: make_dataclass("Measures", [])())
+
+    def run(spec, jobs=1, **options):
+        return dmharness.run(spec, tmp_path / "out", jobs=jobs, add=shops, quiet=True, **options)
+
+    return run

@@ -15,7 +15,7 @@ import torch
 from dmharness.backbones import towers
 from dmharness.backbones.cache import FeatureCache
 from dmharness.backbones.features import embedded_tables
-from dmharness.backbones.inference import FrozenTower
+from dmharness.backbones.inference import BatchedTower
 from dmharness.errors import UserError
 from dmharness.preprocessing.fitting import VECTOR_LENGTH, fit_preprocessor
 from dmharness.preprocessing.vectors import Vectors
@@ -102,7 +102,7 @@ def test_only_a_few_batches_are_decoded_ahead(embedder, tiny, photographs, monke
     decoded, read = [], towers.read_photograph
     monkeypatch.setattr(towers, "read_photograph", lambda path: decoded.append(path) or read(path))
     monkeypatch.setattr("loky.cpu_count", lambda: 4)
-    tower = FrozenTower(embedder(tiny / "vit").checkpoint, "image", torch.device("cpu"))
+    tower = BatchedTower(embedder(tiny / "vit").checkpoint, "image", torch.device("cpu"))
     batches = tower.batches([str(file) for file in photographs.glob("*/*")])
     next(batches)
     time.sleep(0.3)
@@ -115,7 +115,7 @@ def table():
     generator = np.random.default_rng(0)
     matrix = generator.normal(3, np.arange(1, 41), (200, 40)).astype(np.float32)
     frame = pd.DataFrame({"age": generator.normal(size=200), "town": ["a", "b"] * 100})
-    return frame.assign(text=Vectors(matrix, np.r_[np.arange(199), -1]))
+    return frame.assign(text=Vectors(matrix, np.r_[np.arange(199), -1], (), "text"))
 
 
 def test_vectors_stay_one_block_beside_the_encoded_columns(table):

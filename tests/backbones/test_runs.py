@@ -3,7 +3,7 @@
 import json
 import shutil
 import warnings
-from dataclasses import make_dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,11 +12,11 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 import dmharness
-from dmharness import Circumstances, Data, Dataset, Domain, Rows
+from dmharness import Circumstances
 from dmharness.backbones.checkpoints import in_folder
 from dmharness.cli import app
 from dmharness.errors import PredictionWarning, UserError
-from dmharness.execution import scoring, work
+from dmharness.execution import work
 from dmharness.execution.pool import PoolOptions
 from dmharness.execution.runner import Run
 
@@ -28,57 +28,11 @@ def spec_of(task, backbone, methods=("erm",), **more):
 
 
 @pytest.fixture
-def table(reviews):
-    generator = np.random.default_rng(0)
-    frame = pd.DataFrame({"review": reviews, "age": generator.normal(40, 9, 300).round(1)})
-    return frame.assign(sex=generator.choice(["f", "m"], 300), liked=["no", "yes"] * 150)
-
-
-@pytest.fixture
-def shops(reviews):
-    """A plugin's dataset, with two domains of text."""
-
-    class Shops(Dataset):
-        name = "shops"
-
-        def load(self, paths):
-            def rows(start, end):
-                return Rows(pd.DataFrame({"text": reviews[start:end]}), np.arange(start, end) % 2)
-
-            source = Domain("books", rows(0, 120), rows(120, 150))
-            target = Domain("films", rows(150, 270), rows(270, 300))
-            return Data(("no", "yes"), source, target, media={"text": "text"})
-
-    return Shops
-
-
-@pytest.fixture
-def run(tmp_path, shops, monkeypatch):
-    monkeypatch.setattr("dmharness.reporting.leaderboard.write", lambda folder: [])
-    # The intrinsic measures would take most of the time of so short a run.
-    monkeypatch.setattr(scoring, "measure", lambda *_, **__: make_dataclass("Measures", [])())
-
-    def run(spec, jobs=1, **options):
-        return dmharness.run(spec, tmp_path / "out", jobs=jobs, add=shops, quiet=True, **options)
-
-    return run
-
-
-@pytest.fixture
 def stacks(monkeypatch):
     """Returns how many stacks were trained since it was last called."""
     seen, run_stack = [], work.run_stack
     monkeypatch.setattr(work, "run_stack", lambda *given: seen.append(1) or run_stack(*given))
     return lambda: sum(seen.pop() for _ in range(len(seen)))
-
-
-@pytest.fixture
-def recommend(monkeypatch):
-    def recommend(method):
-        chosen = property(lambda standings: standings.table.finished(method))
-        monkeypatch.setattr("dmharness.reporting.standings.Standings.recommended", chosen)
-
-    return recommend
 
 
 def saved(tmp_path):

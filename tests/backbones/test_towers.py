@@ -185,8 +185,8 @@ def test_a_models_own_code_is_never_run(embedder, copy_of, tmp_path):
 
 
 def test_missing_weights_are_not_made_up(embedder, copy_of):
-    with pytest.raises(BackboneError, match=r"lacks 16 of its weights, such as encoder\.layer\.1"):
-        embedder(copy_of("bert", {"config.json": {"num_hidden_layers": 2}})).computed("text", ["a"])
+    with pytest.raises(BackboneError, match=r"lacks 16 of its weights, such as encoder\.layer\.2"):
+        embedder(copy_of("bert", {"config.json": {"num_hidden_layers": 3}})).computed("text", ["a"])
 
 
 def test_damaged_weights_are_reported(embedder, copy_of):

@@ -49,17 +49,6 @@ def train(toys):
     return train
 
 
-@pytest.fixture
-def recommend(monkeypatch):
-    """So short a run would leave the recommendation to chance."""
-
-    def recommend(method):
-        chosen = property(lambda standings: standings.table.finished(method))
-        monkeypatch.setattr("dmharness.reporting.standings.Standings.recommended", chosen)
-
-    return recommend
-
-
 @pytest.fixture(scope="session")
 def format_1():
     """A fairness model of `vaub` on `loans`, with some rows and its answers to them.
