@@ -23,7 +23,9 @@ MIN_ROWS_PER_GROUP = 5
 
 def _names(cell: Cell) -> tuple[str, ...]:
     table = cell.table
-    return cell.name, table.name, table.task.name, table.dataset.name, cell.label
+    names = [table.name, *([table.part.of] if table.part else [])]
+    cells = (f"{name}/{cell.label}" for name in names)
+    return *cells, *names, table.task.name, table.dataset.name, cell.label
 
 
 def chosen_cells(cells: Sequence[Cell], only: Sequence[str]) -> list[Cell]:
@@ -32,7 +34,7 @@ def chosen_cells(cells: Sequence[Cell], only: Sequence[str]) -> list[Cell]:
     for pattern in only:
         hits = {c.name for c in cells if any(fnmatchcase(name, pattern) for name in _names(c))}
         if not hits:
-            short_names = {name for cell in cells for name in _names(cell)[1:]}
+            short_names = {name for cell in cells for name in _names(cell) if "/" not in name}
             raise UserError(f"--only '{pattern}' matches no cell. {suggest(pattern, short_names)}")
         matched |= hits
     tables = {cell.table.name for cell in cells if cell.name in matched}

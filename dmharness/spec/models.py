@@ -66,6 +66,8 @@ class TaskEntry(Options):
 
     task: str | Annotated[list[str], Field(min_length=1)]
     dataset: Annotated[_Named | _Own | _Several, Discriminator(_form)]
+    methods: Annotated[list[str], Field(min_length=1)] | None = None
+    """The labels of those of the spec's methods that run on this entry's tables, if not all."""
     table_suffix: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,40}$")] | None = None
     """Sets this entry's tables apart by name, so that they do not change the names of others."""
     model: ModelEntry = Field(default_factory=dict)

@@ -91,7 +91,7 @@ def plan(
     added = [MethodEntry(method=name) for name in dict.fromkeys(added_methods) if name not in named]
     whole = written.model_copy(update={"methods": [*written.methods, *added]})
     own = OwnDatasets(Path(source.file or ".").parent, registry.datasets.providers)
-    return Plan(whole, _Planner(whole, source, registry, own).cells())
+    return Plan(whole, _Planner(whole, source, registry, own).cells(len(added)))
 
 
 def _part_names(entry: MethodEntry, registry: Registry) -> list[str]:
@@ -156,9 +156,11 @@ class _Planner:
     registry: Registry
     own: OwnDatasets
 
-    def cells(self) -> tuple[Cell, ...]:
+    def cells(self, added: int) -> tuple[Cell, ...]:
+        """The last `added` methods are not written in the spec, and so run on every table."""
         rows = self._rows()
-        tables = self._tables(len(rows))
+        left_out = self._left_out(rows[1 : len(rows) - added])
+        tables, entries = zip(*self._tables(len(rows)), strict=True)
         runs = len(tables) * len(rows) * (self.spec.seeds + self.spec.trials)
         if runs > MAX_RUNS:
             raise self.source.error(
@@ -174,9 +176,28 @@ class _Planner:
                 cause = f"{references[row.label]} has a row '{row.label}' of its own."
                 raise self.source.error(row.path, f"{cause} Use another `label`.")
             rows[index] = replace(row, label=f"{NoMatching.name}+{row.label}")
-        cells = [[*(row.cell(t) for row in rows), *self._rivals(t, rows)] for t in tables]
+        cells = []
+        for table, entry in zip(tables, entries, strict=True):
+            own = [row for row in rows if row.path not in left_out[entry]]
+            cells.append([*(row.cell(table) for row in own), *self._rivals(table, own)])
         self._refuse_keys_without_effect(cells)
         return tuple(chain.from_iterable(cells))
+
+    def _left_out(self, rows: Sequence[_Row]) -> dict[KeyPath, set[KeyPath]]:
+        """Return for each task entry the items of `methods` that its own `methods` lacks."""
+        labels, left_out = [NoMatching.name, *(row.label for row in rows)], {}
+        for index, entry in enumerate(self.spec.tasks):
+            path: KeyPath = ("tasks", index)
+            for each in Stated(entry.methods or [], (*path, "methods")).each():
+                if each.value not in labels:
+                    cause = f"the spec's own `methods` has no '{each.value}'."
+                    raise self.source.error(each.path, f"{cause} {suggest(each.value, labels)}")
+            left_out[path] = {r.path for r in rows if r.label not in (entry.methods or labels)}
+        for row in rows:
+            if all(row.path in each for each in left_out.values()):
+                cause = "the `methods` of every task leave it out"
+                raise no_effect(self.source.locate(row.path), row.label, cause)
+        return left_out
 
     def _rivals(self, table: Table, rows: Sequence[_Row]) -> Iterator[Cell]:
         """Yield the task's cheap rivals that are installed, and that the spec does not list."""
@@ -278,7 +299,8 @@ class _Planner:
             by_part[owner] |= given
         return by_part
 
-    def _tables(self, rows: int) -> list[Table]:
+    def _tables(self, rows: int) -> list[tuple[Table, KeyPath]]:
+        """Return each table with the path of its task entry."""
         # A wrong top-level value is an error even where every task overrides it.
         self._model(stated_in(self.spec.model, ("model",)), {}, ("model",))
         self._train(("train",)).resolve(stated_in(self.spec.train, ("train",)))
@@ -295,6 +317,7 @@ class _Planner:
 
         tables: list[Table] = []
         stated: list[dict[str, Stated]] = []
+        paths: list[KeyPath] = []
         seen: dict[str, KeyPath] = {}
         names = table_names([whole for whole, _, _ in wholes])
         for name, (whole, values, path) in zip(names, wholes, strict=True):
@@ -303,13 +326,14 @@ class _Planner:
                 self._refuse_repeat(seen, table_identity(table), path, "table", advice)
                 tables.append(table)
                 stated.append(values)
+                paths.append(path)
             if len(tables) * rows > MAX_CELLS:
                 raise self.source.error(path, TOO_MANY_CELLS)
         names = table_names(tables)
         keys = stated_keys(dict(zip(names, stated, strict=True)), self.source)
         return [
-            replace(table, name=name, stated_keys=tuple(keys[name]))
-            for table, name in zip(tables, names, strict=True)
+            (replace(table, name=name, stated_keys=tuple(keys[name])), path)
+            for table, name, path in zip(tables, names, paths, strict=True)
         ]
 
     def _parts(self, whole: Table, name: str, path: KeyPath) -> list[Table]:

@@ -264,3 +264,25 @@ def test_a_tasks_limit_on_epochs_lapses_once_steps_are_stated(plan_dict, registr
     assert limit(train={"steps": 500, "max_epochs": 3}) == 3
     monkeypatch.setattr(registry.datasets["census"].plugin, "defaults", {"train": {"steps": 5}})
     assert limit() is None
+
+
+def test_a_task_entry_runs_only_its_own_methods_and_any_that_are_added(plan_dict):
+    tasks = [fair(methods=["wide"]), {"task": "plain", "dataset": "loans"}]
+    methods = ["kernel", {"method": "kernel", "label": "wide", "weight": 3}]
+    cells = plan_dict(["sampled"], methods=methods, tasks=tasks).cells
+    assert [cell.label for cell in cells] == [
+        *("erm", "wide", "sampled"),
+        *("erm", "kernel", "wide", "sampled"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("own", "cause"),
+    [
+        (["kernal"], r"tasks\[0\]\.methods\[0\].*has no 'kernal'.*kernel"),
+        (["erm"], "`kernel` has no effect, because the `methods` of every task leave it out"),
+    ],
+)
+def test_a_task_entry_cannot_name_other_methods_or_leave_one_idle(plan_dict, own, cause):
+    with pytest.raises(SpecError, match=cause):
+        plan_dict(methods=["kernel"], tasks=[fair(methods=own)])

@@ -6,6 +6,7 @@ import pytest
 
 import dmharness
 from dmharness.errors import UserError
+from dmharness.execution.preflight import chosen_cells
 from dmharness.spec.resolve import plan
 
 TRAIN = {"seeds": 1, "trials": 0, "train": {"steps": 20}, "model": {"hidden": [8], "latent": 2}}
@@ -67,3 +68,14 @@ def test_a_pair_has_the_results_of_its_own_table_and_the_mean_is_theirs(tmp_path
     sheet = pd.read_csv(tmp_path / "all/standings.csv").set_index("table")
     assert sheet.loc["adaptation-data", "score"] == pytest.approx(both["target_accuracy"].mean())
     assert "| bern → oslo | oslo → bern | Mean |" in (tmp_path / "all/README.md").read_text()
+
+
+def test_only_takes_the_name_of_a_table_of_pairs(installed):
+    tasks = [
+        {"task": "adaptation", "dataset": each, "pairs": "all"} for each in ("heart", "amazon")
+    ]
+    cells = plan({"methods": ["mmd", "coral"], "tasks": tasks}, installed, say=pytest.fail).cells
+    chosen = chosen_cells(cells, ["adaptation-heart/mmd"])
+    assert [(each.table.dataset.name, each.label) for each in chosen] == [
+        *(("heart", "erm"), ("heart", "mmd"))
+    ] * 12

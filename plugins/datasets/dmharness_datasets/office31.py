@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,11 @@ class Office31(Dataset):
     credit = "Office-31: Saenko, Kulis, Fritz and Darrell (2010)."
     files = (OFFICE31,)
     domains = DOMAINS
+    # With so few photographs of each class, a linear head that decays fast does best.
+    defaults: ClassVar = {
+        "model": {"hidden": (), "layer_norm": False},
+        "train": {"weight_decay": 3.0},
+    }
 
     def load(self, paths: Mapping[str, Path]) -> Data:
         folder = paths[OFFICE31.path].absolute()
