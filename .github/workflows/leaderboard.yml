@@ -80,7 +80,7 @@ jobs:
       - name: Install, with the CPU build of torch
         run: |
           pip install --index-url "$TORCH_INDEX" torch torchvision
-          pip install .
+          pip install '.[backbones]'
       - name: Name the leaderboard
         id: board
         run: |
