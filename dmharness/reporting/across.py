@@ -49,7 +49,7 @@ def gaps(board: Sequence[Standings]) -> list[doc.Block]:
     header = [f"{name} ({counted(len(dict(own)), 'dataset')})" for name, own in scopes.items()]
     caption = (
         "Mean gap to each table's best row, in what that table ranks by; 0 is best. A method "
-        "counts only in the tables that it suits, and datasets that share a file count once. The "
+        "counts only in the tables that it ran on, and datasets that share a file count once. The "
         "95% interval is Student's t over datasets, and is that of the mean on datasets like "
         "these. A count in brackets gives the tables in which a method has a gap, if not all."
     )
@@ -146,8 +146,9 @@ def average_ranks(board: Sequence[Standings]) -> list[doc.Block]:
     if any(len(each.order) < len(methods) for each in ranked):
         notes.append(
             "Brackets give the tables in which a method has a result, if not all. A table in which "
-            "it was skipped does not count for it, and the ranks of the others there are stretched "
-            "to the full range. A method that did not finish shares the last ranks"
+            "it was skipped or not entered does not count for it, and the ranks of the others "
+            "there are stretched to the full range. A method that did not finish shares the last "
+            "ranks"
         )
     notes += [f"{name}: {_friedman(ranks)}" for name, ranks in scopes.items()]
     if unranked := [standings.title for standings in board if not standings.order]:

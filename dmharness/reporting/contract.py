@@ -140,7 +140,7 @@ class TaskReport:
 
         A jackknife sees no error in a class of a few rows that all happen to be right.
         """
-        return row.mean(f"{column.name}_least_error").value
+        return row.mean(f"{column.name.removesuffix('_scaled')}_least_error").value
 
     def figures(self) -> list[Figure | None]:
         """Return the figures to show under the table. An entry of None is left out."""

@@ -336,7 +336,12 @@ def _distinguishing(record: TableRecord, siblings: list[TableRecord]) -> list[st
                 # that is unset, or the domains, which the site gives.
                 is_rare = 2 * values.count(text) <= len(values)
                 is_told = text == "none" or (record.site and key in records.DOMAIN_COLUMNS)
-                details += [f"{key}: {text}"] if is_rare and not is_told else []
+                if is_rare and not is_told and (section, key) != ("model", "fine_tune"):
+                    details.append(f"{key}: {text}")
+    # Even a table without siblings says this, or it would be taken for a frozen one.
+    if blocks := record.model.get("fine_tune"):
+        part = {"all": "whole backbone", 1: "last block"}.get(blocks, f"last {blocks} blocks")
+        details.append(f"{part} fine-tuned")
     return details
 
 

@@ -48,7 +48,9 @@ class Standings:
             error = widening * self.report.sampling_error(row, column)
             found = replace(found, sampling_error=error)
         elif (least := self.report.least_error(row, column)) > found.sampling_error:
-            found = replace(found, sampling_error=least)
+            # The jackknife's degrees of freedom say nothing about the floor.
+            floor = replace(found, sampling_error=least, sampling_degrees=math.inf)
+            found = floor if floor.margin() > found.margin() else found
         limits = self.report.limits(row, column)
         return replace(found, bounds=self.report.bounds(column), limits=limits)
 

@@ -38,6 +38,13 @@ def _form(value: object) -> str:
     return "<list>" if isinstance(value, list | tuple) else "<name>"
 
 
+def _refuse_options(value: object) -> object:
+    if isinstance(value, Mapping):
+        raise ValueError("give only a label here. Options belong in the top-level `methods`")
+    return value
+
+
+_Label = Annotated[str, BeforeValidator(_refuse_options)]
 ModelEntry = Annotated[dict[str, Any], _or_name_alone("family")]
 _Named = Annotated[str, Tag("<name>")]
 _Own = Annotated[OwnData, Tag("<own>")]
@@ -66,7 +73,7 @@ class TaskEntry(Options):
 
     task: str | Annotated[list[str], Field(min_length=1)]
     dataset: Annotated[_Named | _Own | _Several, Discriminator(_form)]
-    methods: Annotated[list[str], Field(min_length=1)] | None = None
+    methods: Annotated[list[_Label], Field(min_length=1)] | None = None
     """The labels of those of the spec's methods that run on this entry's tables, if not all."""
     table_suffix: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,40}$")] | None = None
     """Sets this entry's tables apart by name, so that they do not change the names of others."""

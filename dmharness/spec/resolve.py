@@ -190,8 +190,11 @@ class _Planner:
             path: KeyPath = ("tasks", index)
             for each in Stated(entry.methods or [], (*path, "methods")).each():
                 if each.value not in labels:
-                    cause = f"the spec's own `methods` has no '{each.value}'."
-                    raise self.source.error(each.path, f"{cause} {suggest(each.value, labels)}")
+                    raise self.source.error(
+                        each.path,
+                        f"the top-level `methods` has no '{each.value}'. Add it there, or give "
+                        f"one of its labels: {', '.join(labels)}.",
+                    )
             left_out[path] = {r.path for r in rows if r.label not in (entry.methods or labels)}
         for row in rows:
             if all(row.path in each for each in left_out.values()):

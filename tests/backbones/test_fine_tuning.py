@@ -19,6 +19,7 @@ from dmharness.backbones.features import embedded
 from dmharness.backbones.fine_tuning import FineTuned
 from dmharness.errors import UserError
 from dmharness.preprocessing.fitting import fit_preprocessor
+from dmharness.reporting.results import load
 from dmharness.training.optimiser import StackedAdamW
 
 CPU = torch.device("cpu")
@@ -127,6 +128,9 @@ def test_it_learns_what_frozen_features_hide_and_predicts_as_it_was_tested(
     results = run(spec, device=device)
     frozen, tuned = results[results["method"] == "erm"].groupby("table")["accuracy"].mean()
     assert (frozen < 0.75, tuned) == (True, 1)
+
+    titles = [each.subject for each in load(tmp_path / "out")[1]]
+    assert titles == ["data", "data (whole backbone fine-tuned)"]
 
     (saved,) = tmp_path.glob("out/models/*=all")
     model = dmharness.load(saved)

@@ -71,7 +71,7 @@ def line_of(request):
 
 
 @pytest.fixture
-def compare(benchmark, line_of):
+def compare(benchmark, line_of, capsys):
     """Times `ours` and `baseline` in turn, and files the median ratio under `table`.
 
     Each side's time is divided by its number of `models`. Work that is too long to repeat for a
@@ -93,6 +93,8 @@ def compare(benchmark, line_of):
         line.seconds = median(our_times), median(their_times)
         line.notes += [note] if note else []
         benchmark.extra_info.update(speedup=line.ratio, seconds=line.seconds, notes=line.notes)
+        with capsys.disabled():  # A session that is cut short then keeps what it has measured.
+            print(f"\n{table}: {case} {line}")
         return line
 
     return run

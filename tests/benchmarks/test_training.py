@@ -58,7 +58,7 @@ def test_each_model(compare, contest_of, pytestconfig, device, table, method):
         contest.ours,
         contest.theirs,
         models=(REPLICAS[device], 1),
-        rounds=2,
+        rounds=2 if device == "cpu" else 1,
         note=str(contest),
     )
 

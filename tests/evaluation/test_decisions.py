@@ -1,5 +1,6 @@
 """The options `metric`, `metric_options` and `costs`, and the thresholds that serve them."""
 
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -253,3 +254,15 @@ def test_a_few_positive_rows_that_are_all_right_do_not_look_certain(decision_of)
     many = [forecasts(seed=seed) for seed in range(200)]
     spread = np.std([decision.value(each) for each in many])
     assert decision.least_error(many[0]) == pytest.approx(spread, rel=0.2)
+
+
+def test_an_accuracy_of_12_in_12_is_neither_certain_nor_unknown(tmp_path):
+    labels = np.arange(60) % 4
+    frame = pd.DataFrame({"x": 10 * labels + np.random.default_rng(0).random(60), "y": labels})
+    task = {"task": "calibration", "dataset": {"file": frame, "label": "y"}}
+    spec = {"methods": ["erm"], "tasks": [task], "seeds": 2, "trials": 0, "rivals": False}
+    dmharness.run(spec, tmp_path, jobs=1, quiet=True)
+    page = (tmp_path / "README.md").read_text()
+    in_answer, in_table = map(float, re.findall(r"1\.000 \((0\.\d+) to 1\.000\)", page))
+    # Clopper and Pearson's bound is 0.74, and Jeffreys' 0.81.
+    assert 0.7 < in_answer == in_table < 0.85

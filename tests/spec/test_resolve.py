@@ -280,6 +280,7 @@ def test_a_task_entry_runs_only_its_own_methods_and_any_that_are_added(plan_dict
     ("own", "cause"),
     [
         (["kernal"], r"tasks\[0\]\.methods\[0\].*has no 'kernal'.*kernel"),
+        ([{"method": "kernel"}], "Options belong in the top-level `methods`"),
         (["erm"], "`kernel` has no effect, because the `methods` of every task leave it out"),
     ],
 )
