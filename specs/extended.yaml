@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=schema.json
-# Every method, on four or five datasets for each task. The data is downloaded once (25 MB).
+# Tables whose rows differ on validation. It needs the extra `backbones`, and downloads its data
+# (150 MB) and two pretrained models (190 MB) once. The costly tables run fewer methods.
 name: extended
 seeds: 5
 trials: 8
@@ -18,26 +19,52 @@ methods:
   - wasserstein-critic
   - cdan
   - vaub
+  - information-maximisation
+  - neighbour-consistency
+  - method: information-maximisation+consistency
+    information-maximisation: {weight: {low: 0.15, high: 0.6}}
+    consistency: {weight: {low: 0.1, high: 0.5}}
 tasks:
-  - {task: fairness, dataset: adult, sensitive: sex}
-  - {task: fairness, dataset: german, sensitive: age_group, min_dp_ratio: 0.9}
+  - {task: fairness, dataset: adult, sensitive: sex, methods: &six [coral, mmd, energy, sinkhorn, adversarial, vaub]}
   - task: fairness
     dataset: compas
     sensitive: race
     pool_except: {race: [African-American]}
     criterion: equalized_odds
     max_gap: 0.2
-  - {task: fairness, dataset: communities-levels, sensitive: race, max_gap: 0.2}
+    methods: *six
 
-  - {task: calibration, dataset: adult, condition: forecast}
-  - {task: calibration, dataset: bank, condition: group, group: age_group}
-  - {task: calibration, dataset: compas}
-  - {task: calibration, dataset: communities, condition: forecast}
-  - {task: calibration, dataset: office-caltech, condition: top_label}
+  - task: calibration
+    dataset: agnews-gpt2
+    methods:
+      [mean-gap, coral, cmd, mmd, energy, hsic, sinkhorn, sliced-wasserstein, unbalanced-sinkhorn, jdot,
+       adversarial, wasserstein-critic, cdan]
 
+  - task: adaptation
+    dataset: office31
+    table_suffix: dinov2
+    pairs: all
+    evaluate_on: all
+    centre_domains: true
+    model: {backbone: facebook/dinov2-small}
+    methods: [mmd, jdot, information-maximisation, neighbour-consistency]
+  - task: adaptation
+    dataset: office31
+    table_suffix: resnet
+    pairs: all
+    evaluate_on: all
+    centre_domains: true
+    model: {backbone: microsoft/resnet-50}
+    methods: [jdot, information-maximisation]
+  # The label shifts: 48% are above the line in Maryland, and 27% in Mississippi.
+  - task: adaptation
+    dataset: acs-income
+    source: md
+    train: {steps: 1000}
+    methods: [mmd, unbalanced-sinkhorn, adversarial, information-maximisation]
   # On the development pairs, wider convolutions and a slower ramp did best.
-  - {task: adaptation, dataset: mnist-usps, model: {channels: [32, 64]}, train: {ramp: 0.6}}
-  - {task: adaptation, dataset: usps-mnist, train: {steps: 1000}}
-  - {task: adaptation, dataset: [office-caltech, amazon]}
-  # From the other hospitals, where most patients are ill, matching only does harm.
-  - {task: adaptation, dataset: heart, source: cleveland}
+  - task: adaptation
+    dataset: mnist-usps
+    model: {channels: [32, 64]}
+    train: {augment: affine, ramp: 0.6}
+    methods: [information-maximisation+consistency]

@@ -29,6 +29,7 @@ CHECKS = 15
 VALIDATION_BATCHES = 12
 STEPS_PER_DRAW = 256
 LEARNING_RATE_WARMUP = 0.05
+BACKBONE_RATE = 2e-5
 # A critic that lags behind the model sends the two round in circles.
 CRITIC_PACE = 3.0
 CRITIC_MOMENTUM = 0.5
@@ -134,7 +135,9 @@ class Trainer:
         groups = [
             (g.parameters, g.learning_rate * rates, g.weight_decay * decays) for g in self._groups()
         ]
-        own_rates = setup.per_replica([each.backbone_learning_rate for each in train_options])
+        own_rates = setup.per_replica(
+            [each.backbone_learning_rate or BACKBONE_RATE for each in train_options]
+        )
         groups.append((self._unstacked, own_rates, 0 * decays))
         self.optimiser = StackedAdamW(groups, unstacked=self._unstacked)
         self._critics = {

@@ -137,8 +137,9 @@ class TrainOptions(Options):
     batch_size: Annotated[int, Field(ge=4)] = 256
     """The rows of a batch, over all groups."""
     learning_rate: Annotated[float, Field(gt=0), Search(1e-3, 1e-2)] = 3e-3
-    backbone_learning_rate: Annotated[float, Field(gt=0)] = 2e-5
-    """The learning rate of the weights that `model.fine_tune` trains. They do not decay."""
+    backbone_learning_rate: Annotated[float, Field(gt=0)] | None = None
+    """The learning rate of the weights that `model.fine_tune` trains, which do not decay. Unless it
+    is stated or tuned, it is 0.00002."""
     weight_decay: Annotated[float, Field(ge=0)] = 1.0
     ramp: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The share of the steps over which the matching weight rises from 0."""
