@@ -26,7 +26,7 @@ def _needs_scores(table: Circumstances) -> str:
 
 
 class Recalibrator(Model):
-    """Gives each row a temperature of its own, or maps two classes' log odds monotonically."""
+    """Gives each row two temperatures, or maps two classes' log odds monotonically."""
 
     name = "recalibrator"
     replayable = rowwise = True
@@ -35,7 +35,7 @@ class Recalibrator(Model):
         hidden: tuple[Width, ...] = (32,)
         """The widths of the hidden layers."""
         top: PositiveInt = 10
-        """A row's temperature depends on this many of its largest log-probabilities."""
+        """A row's temperatures depend on this many of its largest log-probabilities."""
 
         def keys_without_effect(self, table: Circumstances) -> dict[str, str]:
             cause = "two classes have one map for all rows"
@@ -48,7 +48,7 @@ class Recalibrator(Model):
         self.trunk: nn.Module = perceptron(widths, setup.randomness, activate_last=True)
         edges = torch.tensor([0, *KNOTS, torch.inf], device=setup.randomness.device)
         self._starts, self._lengths = edges[:-1], edges.diff()
-        self.head_width = 2 + 2 * len(self._starts) if self._binary else 1
+        self.head_width = 2 + 2 * len(self._starts) if self._binary else 2
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self._binary:
@@ -59,10 +59,15 @@ class Recalibrator(Model):
         return hidden
 
     def logits(self, inputs: Tensor, head: Tensor) -> Tensor:
-        scale = head[:, :, :1].clamp(-LARGEST_LOG_SCALE, LARGEST_LOG_SCALE).exp()
+        scales = head[:, :, :2].clamp(-LARGEST_LOG_SCALE, LARGEST_LOG_SCALE).exp()
+        scale = scales[:, :, :1]
         if not self._binary:
+            # The lead has a temperature of its own. One for all would have to leave the confidence
+            # wrong, to give the right class enough probability where it is far down the list.
             # The largest logit is exactly 0, so no rounding can let another overtake it.
-            return (inputs - inputs.amax(2, keepdim=True)) * scale
+            shifted = inputs - inputs.amax(2, keepdim=True)
+            lead = shifted.maximum(shifted.topk(2, dim=2).values[:, :, 1:])
+            return lead * scale + (shifted - lead) * scales[:, :, 1:]
         odds = inputs[:, :, 1:] - inputs[:, :, :1]
         above, below = (
             (side - self._starts).clamp(min=0).minimum(self._lengths) for side in (odds, -odds)

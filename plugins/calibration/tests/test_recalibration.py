@@ -62,6 +62,24 @@ def test_two_classes_get_an_increasing_map_that_may_cross_a_half(tmp_path):
     assert np.abs(mapped - expit(grid / 2 - 1)).max() < 0.06
 
 
+@pytest.mark.filterwarnings("ignore::dmharness.errors.PredictionWarning")
+def test_the_confidence_is_mended_where_no_temperature_can_mend_it(tmp_path):
+    def with_false_lead(rows, seed):
+        _, labels, truth = overconfident(rows, 6, seed)
+        scores = np.log(truth)
+        second = np.sort(scores, axis=1)[:, -2:-1]
+        return (
+            second + 4 * (scores - second).clip(0) + (scores - second).clip(max=0) / 2,
+            labels,
+            truth,
+        )
+
+    scores, labels, _ = with_false_lead(3000, 0)
+    model, _ = fitted(tmp_path, {"file": (scores, labels), "logits": "z"})
+    fresh, labels, truth = with_false_lead(3000, 1)
+    assert log_loss(labels, model.predict_proba(fresh)) < 1.01 * log_loss(labels, truth)
+
+
 def test_a_constant_forecast_has_no_calibration_error_and_still_scores_worst(cell_of):
     scores, labels, truth = overconfident(4000, 4)
     dataset = {"file": (scores, labels), "logits": "z"}
