@@ -48,8 +48,16 @@ class AdaptationReport(TaskReport):
         return row.mean(f"{column.name.removeprefix('target_')}_least_error").value
 
     def caveat(self, row: Row) -> str:
-        caveats = self._lack_of_labels(), self._against_oracle(row), *self._of_options()
-        return " ".join(filter(None, caveats))
+        caveats = self._lack_of_labels(), self._overlap(row), self._against_oracle(row)
+        return " ".join(filter(None, (*caveats, *self._of_options())))
+
+    def _overlap(self, row: Row) -> str:
+        if not row.mean("neighbour_trust").value < 0.5:
+            return ""
+        return (
+            "The classes overlap, so the choice allows for other shares of them in the target, and "
+            "may overlook a gain. If you know that they are the same, use `scorer: information`."
+        )
 
     def _of_options(self) -> Iterator[str]:
         options = self.table.record.options

@@ -17,8 +17,13 @@ from .importance import controlled_mean, importance_weights
 NEIGHBOURS = 5
 MOST_ROWS = 5000
 """The search for neighbours is quadratic, and more rows would hardly steady the result."""
-MOST_REMEMBERED = 256
-"""Each seed has a search for each block of the jackknife, and each takes at most 0.2 MB."""
+MOST_SOURCE_ROWS = 2000
+MOST_REMEMBERED = 512
+"""Each seed has two searches for each block of the jackknife, and each takes at most 0.2 MB."""
+TELLING = (0.25, 0.5)
+"""Trust in neighbours rises from 0 to 1 between these shares of a label's entropy."""
+PLAUSIBLE_SPREAD = 0.75
+"""Predicted classes with this share of the source labels' entropy may be the target's true ones."""
 MOST_DENSITY_ROWS = 2000
 """Here the memory is quadratic too."""
 DENSITY_TEMPERATURE = 0.05
@@ -65,19 +70,43 @@ def source_accuracy(source: Predictions, target: Predictions) -> float:
     return decision_score(source)
 
 
+def _spread(classes: NDArray[np.int64]) -> float:
+    return float(entr(np.bincount(classes) / len(classes)).sum())
+
+
+def _shared(classes: NDArray[np.int64], nearest: NDArray[np.int64]) -> float:
+    """Return the mutual information between the classes of rows and of their neighbours."""
+    from sklearn.metrics import mutual_info_score
+
+    own, theirs = classes.repeat(nearest.shape[1]), classes[nearest].ravel()
+    return float(mutual_info_score(np.r_[own, theirs], np.r_[theirs, own]))
+
+
+def neighbour_trust(source: Predictions) -> float:
+    """Say from 0 to 1 how far the source's labels bear out that neighbours share a class."""
+    rows = _sample(source, MOST_SOURCE_ROWS)
+    labels = source.labels[rows]
+    if not (spread := _spread(labels)):
+        return 1.0
+    told = _shared(labels, _nearest(_flat(source.inputs, rows))[:, :1])
+    return float(np.interp(told / spread, TELLING, (0, 1)))
+
+
 def neighbours(source: Predictions, target: Predictions) -> float:
     """Return the source accuracy plus the mutual information of neighbours' predicted classes.
 
     The second term is high only if similar rows get one class and all classes are used. Confidence
     would instead reward matching so strong that it splits a cluster to fill the source's shares.
-    """
-    from sklearn.metrics import mutual_info_score
 
-    rows = _sample(target)
-    nearest, decisions = _nearest(_flat(target.inputs, rows)), target.decisions[rows]
-    own, theirs = decisions.repeat(nearest.shape[1]), decisions[nearest].ravel()
-    shared = mutual_info_score(np.r_[own, theirs], np.r_[theirs, own])
-    return source_accuracy(source, target) + float(shared / np.log(target.logits.shape[1]))
+    Where classes overlap, any smooth and even split raises that term, right or not. So it gives way
+    to one that only faults a model for putting nearly the whole target into few classes.
+    """
+    rows, trust = _sample(target), neighbour_trust(source)
+    decisions = target.decisions[rows]
+    credit = (1 - trust) * min(_spread(decisions), PLAUSIBLE_SPREAD * _spread(source.labels))
+    if trust:
+        credit += trust * _shared(decisions, _nearest(_flat(target.inputs, rows)))
+    return source_accuracy(source, target) + credit / float(np.log(target.logits.shape[1]))
 
 
 def entropy(source: Predictions, target: Predictions) -> float:
@@ -118,7 +147,8 @@ SCORERS: dict[ScorerName, Scorer] = {
     "neighbours": Scorer(
         neighbours,
         "the best source validation score plus the mutual information, from 0 to 1, "
-        "between the predictions for neighbouring target validation rows",
+        "between the predictions for neighbouring target validation rows, as far as neighbours "
+        "share a class in the source",
     ),
     "information": Scorer(
         information,

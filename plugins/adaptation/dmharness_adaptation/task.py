@@ -33,7 +33,7 @@ from dmharness.data.splitting import encoded_splits, hold_out
 from dmharness.evaluation.scores import classification_metrics, constant_predictor, decision_columns
 from dmharness.reporting import inline
 
-from .scorers import SCORERS, ScorerName
+from .scorers import SCORERS, ScorerName, neighbour_trust
 
 LABEL_FREE = Column(name="label_free_score", title="Label-free score", better="higher")
 
@@ -191,12 +191,14 @@ class Adaptation(Task):
 
     def metrics(self, validation: Predictions, test: Predictions) -> Metrics:
         target = domains.labelled_target_rows(test)
-        known = len(target.labels) > 0
+        known, source = len(target.labels) > 0, source_rows(validation)
+        by_neighbours = self.options.scorer == "neighbours"
         return {
             **(classification_metrics(target) if known else {LABEL_FREE.name: self.score(test)}),
             "target_accuracy": domains.accuracy(target),
             "source_accuracy": domains.accuracy(source_rows(test)),
-            "validation_source_accuracy": domains.accuracy(source_rows(validation)),
+            "validation_source_accuracy": domains.accuracy(source),
+            **({"neighbour_trust": neighbour_trust(source)} if by_neighbours else {}),
         }
 
     def measured(self, validation: Predictions, test: Predictions) -> dict[str, Measured]:

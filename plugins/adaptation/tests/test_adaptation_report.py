@@ -34,6 +34,15 @@ def test_target_labels_never_recommend_and_their_worth_is_stated(standings):
     )
 
 
+@pytest.mark.parametrize(("trust", "is_said"), [(0.0, True), (1.0, False)])
+def test_the_answer_says_when_overlapping_classes_limit_the_choice(tmp_path, trust, is_said):
+    runs = {"erm": run(0.7, 1.0) | {"neighbour_trust": trust}}
+    columns = {"target_accuracy": "higher", "source_accuracy": "higher"}
+    table = testing.table("adaptation", columns, runs, test_rows={"z": 900, "a": 100})
+    standings = Standings(AdaptationReport(results.load(testing.store(tmp_path, table))[1][0]))
+    assert ("The classes overlap" in plain(as_paragraph(answer(standings)))) == is_said
+
+
 def test_each_accuracy_has_the_sampling_error_of_its_own_domain(standings):
     scores = (standings.score(standings.recommended, c) for c in standings.table.record.columns)
     binomial = [(0.8 * 0.2 / 100) ** 0.5, (0.9 * 0.1 / 900) ** 0.5]

@@ -7,7 +7,11 @@ from dmharness.plugins.adaptation.dmharness_adaptation.importance import (
     controlled_mean,
     importance_weights,
 )
-from dmharness.plugins.adaptation.dmharness_adaptation.scorers import SCORERS, ScorerName
+from dmharness.plugins.adaptation.dmharness_adaptation.scorers import (
+    SCORERS,
+    ScorerName,
+    neighbour_trust,
+)
 from scipy import integrate, stats
 from scipy.special import expit
 
@@ -88,3 +92,38 @@ def test_rows_sorted_by_class_do_not_leak_it_to_the_neighbour_score():
     classes = np.repeat([0, 1], 300)
     target = rows(np.eye(2)[classes], points=np.zeros((600, 1)))
     assert score("neighbours", target, rows([[1, 0]], 0)) == pytest.approx(1, abs=0.02)
+
+
+def two_gaussians(distance, share=0.5, offset=0.0):
+    random = np.random.default_rng(0)
+    labels = (random.random(2000) < share).astype(int)
+    return random.normal(size=(2000, 1)) + distance * (labels[:, None] - 0.5) + offset, labels
+
+
+def cut_at(threshold, points, labels=UNLABELLED):
+    return rows(np.c_[0 * points, points - threshold], labels, points)
+
+
+def test_overlapping_classes_earn_nothing_for_an_even_split_of_a_target_with_other_shares():
+    source, (points, _) = cut_at(0, *two_gaussians(1.5)), two_gaussians(1.5, share=0.2)
+    kept, even = (score("neighbours", cut_at(at, points), source) for at in (0, np.median(points)))
+    assert neighbour_trust(source) == 0
+    assert kept == even
+
+
+@pytest.mark.parametrize("distance", [1.5, 6])
+def test_a_model_that_follows_a_moved_target_beats_one_that_gives_it_one_class(distance):
+    source, (points, _) = cut_at(0, *two_gaussians(distance)), two_gaussians(distance, offset=5)
+    stays, follows = (score("neighbours", cut_at(at, points), source) for at in (0, 5))
+    assert follows > stays + 0.5
+
+
+def test_distinct_classes_are_better_cut_between_them_than_into_even_halves():
+    source, (points, _) = cut_at(0, *two_gaussians(6)), two_gaussians(6, share=0.4)
+    wide = np.c_[points, np.random.default_rng(1).normal(size=(2000, 10))]
+    between, even = (
+        score("neighbours", rows(np.c_[0 * points, points - at], points=wide), source)
+        for at in (0, np.median(points))
+    )
+    assert neighbour_trust(source) == 1
+    assert between > even + 0.1
