@@ -92,7 +92,7 @@ class Trainer:
         self._augment = RandomAffine(shape, device) if has_pixels else None
         self._backbone: FineTuned | None = None
         if table.backbone and (blocks := model_options[0].fine_tune):
-            (seed,) = seeds  # Activations would not fit for several replicas.
+            (seed,) = seeds
             modalities = [column.vectors.modality for column in first.media_columns]
             self._backbone = FineTuned(table.backbone, modalities, blocks, device)
             self.network.backbones[seed] = self._backbone

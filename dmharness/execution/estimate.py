@@ -60,7 +60,7 @@ def _table_seconds(searches: Sequence[CellSearch], data: Data, device: torch.dev
             return _seconds(all_but_training, device)
         if not evaluation:
             evaluation.append(_seconds(all_but_training, device))
-        replicas *= 1 if table.fine_tunes else SEEDS_PER_STACK
+        replicas *= table.stack_width(SEEDS_PER_STACK)
         trainer = Trainer(cell, replicas, train, validation, problem.classes, device)
         sample = 1 if table.fine_tunes else min(SAMPLE_STEPS, trainer.steps)
         training = _seconds(partial(trainer.advance, 0, sample), device) * trainer.steps / sample

@@ -97,7 +97,7 @@ class CellSearch:
                 Replica(self.first_seed + TUNING_SEED + n, values, self.first_seed + n % folds)
                 for n, values in enumerate(proposals, len(self.trials))
             )
-            rounds = batched(replicas, 1 if cell.table.fine_tunes else size)
+            rounds = batched(replicas, cell.table.stack_width(size))
             yield (tried := [Stack(cell, each, is_trial=True) for each in rounds])
             outcomes = _outcomes(tried, known)
             self.trials.extend(zip(proposals, outcomes, strict=True))
@@ -186,7 +186,7 @@ class CellSearch:
         self, row: Row, seeds: range, selected: bool = False, oracle_data: str = ""
     ) -> list[Stack]:
         replicas = self._replicas(row, seeds)
-        width = 1 if self.cell.table.fine_tunes else self.seeds_per_stack
+        width = self.cell.table.stack_width(self.seeds_per_stack)
         with_references = selected and self.cell.role == "baseline"
         return [
             Stack(

@@ -97,13 +97,18 @@ class Table:
             self, train=replace(self.train, values=self.train.values.model_copy(update=update))
         )
 
+    def stack_width(self, wanted: int) -> int:
+        """A backbone's activations would not fit in memory for several replicas."""
+        return 1 if self.fine_tunes else wanted
+
     def with_data(self, problem: Problem) -> "Table":
         """Return the table with what its data shows, which may make some of its cells unsuited.
 
         Raises SpecError if the data does not suit the model, or leaves a key without effect.
         """
         train = problem.train
-        if self.fine_tunes and not all(s.media_columns for s in (train, problem.validation)):
+        splits = train, problem.validation, problem.test
+        if self.fine_tunes and not all(split.media_columns for split in splits):
             raise SpecError(
                 f"{self.location}: `model.fine_tune` cannot be used, because the task "
                 f"'{self.task.name}' changes the inputs that the backbone gave."

@@ -193,13 +193,15 @@ def test_what_cannot_be_fine_tuned_is_refused(run, tiny, tmp_path, model, train,
     assert not list(tmp_path.glob("out/runs/*.json"))
 
 
-def test_a_task_that_changes_the_inputs_is_refused(tiny, shops, installed, tmp_path):
+@pytest.mark.parametrize("name", ["train", "validation", "test"])
+def test_a_task_that_changes_the_inputs_is_refused(tiny, shops, installed, tmp_path, name):
     class Doubled(installed.tasks["calibration"].plugin):
         name = "doubled"
 
         def prepare(self, *given):
             problem = super().prepare(*given)
-            return replace(problem, train=replace(problem.train, inputs=2 * problem.train.inputs))
+            split = getattr(problem, name)
+            return replace(problem, **{name: replace(split, inputs=2 * split.inputs)})
 
     task = {"task": "doubled", "dataset": "shops"}
     spec = spec_of(task, {"backbone": tiny / "bert", "fine_tune": 1})
