@@ -19,7 +19,8 @@ methods:
   - wasserstein-critic
   - cdan
   - vaub
-  - information-maximisation
+  # On the development pairs, lower weights were always worse.
+  - {method: information-maximisation, weight: {low: 0.1, high: 1}}
   - neighbour-consistency
   - method: information-maximisation+consistency
     information-maximisation: {weight: {low: 0.15, high: 0.6}}
@@ -54,7 +55,7 @@ tasks:
     pairs: all
     evaluate_on: all
     centre_domains: true
-    model: {backbone: microsoft/resnet-50}
+    model: {backbone: microsoft/resnet-50, latent: 128}
     methods: [jdot, information-maximisation]
   # The label shifts: 48% are above the line in Maryland, and 27% in Mississippi.
   - task: adaptation

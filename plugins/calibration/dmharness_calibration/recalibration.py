@@ -20,8 +20,8 @@ fold's NLL is too noisy for a hard limit, which is applied to all folds together
 class Recalibration(Calibration):
     """Calibrate the scores of a model that the user already has.
 
-    Its likelihood can hardly improve, so rows are judged by their calibration error. A bound on
-    the NLL rules out the constant forecast, which would otherwise win.
+    The best likelihood can leave them badly calibrated, so rows are judged by their calibration
+    error. A bound on the NLL rules out the constant forecast, which would otherwise win.
     """
 
     columns = (Probabilities.error, NLL, Probabilities.sharpness)
