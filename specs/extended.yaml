@@ -34,6 +34,7 @@ tasks:
     criterion: equalized_odds
     max_gap: 0.2
     methods: *six
+  - {task: fairness, dataset: acs-income, sensitive: sex, methods: *six}
 
   - task: calibration
     dataset: agnews-gpt2
@@ -69,3 +70,8 @@ tasks:
     model: {channels: [32, 64]}
     train: {augment: affine, ramp: 0.6}
     methods: [information-maximisation+consistency]
+  - task: adaptation
+    dataset: mnist-usps
+    target: mnist
+    train: {augment: affine, ramp: 0.6, steps: 1000}
+    methods: [mmd, information-maximisation+consistency]
