@@ -31,6 +31,7 @@ from dmharness.text import counted
 SUM_TOLERANCE = 0.005
 """Probabilities in half precision may miss 1 by this much."""
 LOWEST_FLOOR, HIGHEST_FLOOR = 1e-12, 0.005
+TINY = np.finfo(np.float64).tiny
 MOST_RANKED = 5_000_000
 MISMATCH_ERRORS = 4.5
 """Chance passes this many standard errors in one class of 300,000."""
@@ -108,7 +109,8 @@ class ScoreSchema:
         if self.kind == "probabilities":
             # Floats are finer near 0 than near 1, so a single score has a floor for either end.
             axis = 0 if self.width == 1 else None
-            least = np.min(values, axis, where=values > 0, initial=1) / 2
+            # Half of the very smallest float would be 0.
+            least = np.maximum(np.min(values, axis, where=values > 0, initial=1) / 2, TINY)
             highest = min(HIGHEST_FLOOR, 0.5 / self.width)
             floors = np.minimum(least, np.where((values == 0).any(axis), highest, LOWEST_FLOOR))
             schema = replace(self, floors=np.atleast_1d(floors).tolist())

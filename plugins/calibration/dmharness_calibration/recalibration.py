@@ -5,6 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from dmharness import Column, Metrics, Predictions, Problem
+from dmharness.metrics import SMALLEST_PROBABILITY
 
 from .forecasts import NLL, POSITIVE_ECE, Probabilities
 from .options import Condition
@@ -64,12 +65,16 @@ def _ranking_error(classes: int) -> Column:
     return POSITIVE_ECE if classes == 2 else Probabilities.error
 
 
+def _as_given(rows: Predictions) -> Predictions:
+    """Return the rows as `given-scores` predicts them. Their inputs are the given logits."""
+    probs = rows.with_logits(np.asarray(rows.inputs, np.float64)).probs
+    return rows.with_logits(np.log(np.maximum(probs, SMALLEST_PROBABILITY)))
+
+
 def _nll_limits(validation: Predictions, *others: Predictions) -> list[float]:
-    """Return the most NLL that is allowed on each split. The inputs are the given logits."""
+    """Return the most NLL that is allowed on each split."""
     kind = Probabilities()
-    given = [
-        rows.with_logits(np.asarray(rows.inputs, np.float64)) for rows in (validation, *others)
-    ]
+    given = [*map(_as_given, (validation, *others))]
     temperature = kind.temperature(given[0])
     scaled = (kind.nll(kind.scaled(rows, temperature)) for rows in given)
     return [(1 + NLL_ALLOWANCE) * max(nll, SMALLEST_NLL) for nll in scaled]

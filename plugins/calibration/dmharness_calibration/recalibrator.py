@@ -1,5 +1,6 @@
 """What can be done to the scores of a model that the user already has: a small head, or nothing."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from dmharness import Circumstances, Estimator, Model, Setup, Split
 from dmharness.contracts.model import Width
+from dmharness.metrics import SMALLEST_PROBABILITY
 from dmharness.training.layers import perceptron
 
 KNOTS = (1.0, 2.0, 4.0, 8.0)
@@ -19,6 +21,16 @@ KNOTS = (1.0, 2.0, 4.0, 8.0)
 BEND = 0.25
 """A segment's own slope learns at this share of the pace of the slope that all share."""
 LARGEST_LOG_SCALE = 8.0
+LONGEST_GAP = -math.log(SMALLEST_PROBABILITY)
+
+
+def _shifted(inputs: Tensor) -> Tensor:
+    """Return the logits less their largest. Past LONGEST_GAP, a gap grows only by its logarithm.
+
+    Naive Bayes gives gaps of hundreds, and a few such mistakes would decide the whole fit.
+    """
+    gaps = inputs.amax(2, keepdim=True) - inputs
+    return -(gaps.clamp(max=LONGEST_GAP) + (gaps - LONGEST_GAP).relu().log1p())
 
 
 def _needs_scores(table: Circumstances) -> str:
@@ -54,21 +66,20 @@ class Recalibrator(Model):
         if self._binary:
             # The head then gives the same map to every row, which keeps it increasing.
             return torch.zeros_like(inputs[:, :, :1])
-        surprisals = -inputs.log_softmax(2).topk(self._top, dim=2).values
+        surprisals = -_shifted(inputs).log_softmax(2).topk(self._top, dim=2).values
         hidden: Tensor = self.trunk(surprisals.log1p() - 1.5)
         return hidden
 
     def logits(self, inputs: Tensor, head: Tensor) -> Tensor:
         scales = head[:, :, :2].clamp(-LARGEST_LOG_SCALE, LARGEST_LOG_SCALE).exp()
-        scale = scales[:, :, :1]
+        scale, shifted = scales[:, :, :1], _shifted(inputs)
         if not self._binary:
             # The lead has a temperature of its own. One for all would have to leave the confidence
             # wrong, to give the right class enough probability where it is far down the list.
             # The largest logit is exactly 0, so no rounding can let another overtake it.
-            shifted = inputs - inputs.amax(2, keepdim=True)
             lead = shifted.maximum(shifted.topk(2, dim=2).values[:, :, 1:])
             return lead * scale + (shifted - lead) * scales[:, :, 1:]
-        odds = inputs[:, :, 1:] - inputs[:, :, :1]
+        odds = shifted[:, :, 1:] - shifted[:, :, :1]
         above, below = (
             (side - self._starts).clamp(min=0).minimum(self._lengths) for side in (odds, -odds)
         )

@@ -160,6 +160,16 @@ class RecalibrationReport(CalibrationReport):
         over = f"a validation NLL of {number(nll)} against the limit of {number(limit)}"
         return over if nll > limit else ""
 
+    def caveat(self, row: Row) -> str:
+        error, given = self.table.record.columns[0], self.table.finished("given-scores", "rival")
+        if given is None or given is row:
+            return ""
+        before, nll = (number(given.mean(name).value) for name in (error.name, "nll"))
+        return (
+            f"The scores as given have {inline(error.title)} {before} and NLL {nll}. The plain "
+            "model recalibrates them too, but without matching."
+        )
+
     def worthwhile_gain(self, baseline: Row) -> float:
         return WORTHWHILE_ERROR
 

@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit, softmax
+from sklearn.datasets import load_digits
 from sklearn.metrics import log_loss
+from sklearn.naive_bayes import GaussianNB
 
 import dmharness
 from dmharness import Predictions
@@ -78,6 +80,18 @@ def test_the_confidence_is_mended_where_no_temperature_can_mend_it(tmp_path):
     model, _ = fitted(tmp_path, {"file": (scores, labels), "logits": "z"})
     fresh, labels, truth = with_false_lead(3000, 1)
     assert log_loss(labels, model.predict_proba(fresh)) < 1.01 * log_loss(labels, truth)
+
+
+def test_naive_bayes_is_calibrated_as_well_as_by_the_temperature_that_sets_the_limit(tmp_path):
+    inputs, labels = load_digits(return_X_y=True)
+    probs = GaussianNB().fit(inputs[:300], labels[:300]).predict_proba(inputs[300:])
+    probs[0] = np.eye(10)[labels[300]] + 5e-324
+    _, rows = fitted(tmp_path, {"file": (probs, labels[300:]), "probabilities": "p"}, rivals=True)
+    means = rows.groupby("method")[["nll", "nll_limit"]].mean()
+    scaled = means["nll"]["given-scores+temperature"]
+    assert means["nll_limit"]["erm"] == pytest.approx(1.01 * scaled, rel=1e-3)
+    assert means["nll"]["erm"] < 1.01 * scaled
+    assert "The scores as given have ECE 0." in (tmp_path / "README.md").read_text()
 
 
 def test_a_constant_forecast_has_no_calibration_error_and_still_scores_worst(cell_of):
