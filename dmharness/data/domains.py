@@ -52,8 +52,12 @@ class Transfer(Data):
     """Data whose roles are settled: every domain but the target is a labelled source."""
 
     target: Domain
-    is_oracle: bool = False
-    """Whether the source's training rows are the target's, with their labels."""
+    oracle_of: "Transfer | None" = None
+    """The true data, if the source's training rows here are the target's, with their labels."""
+
+    @property
+    def is_oracle(self) -> bool:
+        return self.oracle_of is not None
 
     @property
     def sources(self) -> tuple[Domain, ...]:
@@ -61,8 +65,9 @@ class Transfer(Data):
 
     @property
     def as_one_source(self) -> Data:
-        """The data with its sources pooled. A default metric follows their labels alone."""
-        return replace(self, source=pooled(self.sources), others=())
+        """The data with its sources pooled. A default metric follows their labels alone, and
+        the oracle must decide by the same metric as the rows that it is set against."""
+        return replace(self, source=pooled((self.oracle_of or self).sources), others=())
 
     @property
     def names(self) -> tuple[str, str]:
@@ -139,7 +144,7 @@ def target_trained(chosen: Transfer) -> dict[str, Data]:
         return {}
     # The true sources stay as the source's test rows, so both columns keep their meaning.
     source = replace(pooled(chosen.sources), train=train)
-    return {"target-trained": replace(chosen, source=source, others=(), is_oracle=True)}
+    return {"target-trained": replace(chosen, source=source, others=(), oracle_of=chosen)}
 
 
 def source_splits(

@@ -55,8 +55,9 @@ class AdaptationReport(TaskReport):
         if not row.mean("neighbour_trust").value < 0.5:
             return ""
         return (
-            "The classes overlap, so the choice allows for other shares of them in the target, and "
-            "may overlook a gain. If you know that they are the same, use `scorer: information`."
+            "The classes overlap, so a model that favours one class on the target may be right or "
+            "biased, and a gain can be overlooked. If you know that each class is as common there "
+            "as in the source, use `scorer: information`."
         )
 
     def _of_options(self) -> Iterator[str]:

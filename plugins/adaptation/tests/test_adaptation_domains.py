@@ -167,6 +167,17 @@ def test_several_sources_and_a_partly_labelled_target_that_lacks_a_class(run):
     assert "only the 50 labelled test rows of 100" in page
 
 
+def test_the_oracle_decides_by_the_metric_of_the_table_where_the_target_has_a_rare_class(tmp_path):
+    random, town = np.random.default_rng(0), np.repeat(["bern", "oslo"], 1000)
+    label = random.random(2000) < np.where(town == "bern", 0.5, 0.1)
+    table = pd.DataFrame({"x": random.normal(label), "town": town, "y": label})
+    dataset = {"file": table, "label": "y", "domain": "town"}
+    task = {"task": "adaptation", "dataset": dataset, "target": "oslo", "train": {"steps": 100}}
+    spec = {"methods": ["erm"], "tasks": [task], "seeds": 1, "trials": 0}
+    rows = dmharness.run(spec, tmp_path, jobs=1, quiet=True).set_index("method")
+    assert rows["target_accuracy"]["target-trained"] > 0.85
+
+
 def test_a_target_without_labels_is_ranked_by_the_label_free_score(run):
     results, table, page = run(towns(hidden=slice(None)), scorer="information")
     assert set(results["role"]) == {"baseline", "method", "reference"}
