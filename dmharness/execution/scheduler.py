@@ -19,6 +19,7 @@ from dmharness.execution.process import Crash
 from dmharness.execution.search import CellSearch
 from dmharness.execution.store import Store, run_keys
 from dmharness.execution.work import Outcome, Stack
+from dmharness.text import counted
 
 PREPARED_BOOST = 4
 """A stack whose data the free worker has prepared goes before one that is this much longer."""
@@ -77,7 +78,8 @@ class Scheduler:
         """Workers are fed between any two steps of saving and tuning, so none waits for those."""
         started = time.monotonic()
         self._say(
-            f"{len(searches)} cells, {self._pool.size} at a time on {self._pool.hardware.name}"
+            f"{counted(len(searches), 'cell')}, {self._pool.size} at a time on "
+            f"{self._pool.hardware.name}"
         )
         for each in searches:
             self._tables[each.cell.table.name].append(_Cell(each, keys[each.cell.name]))

@@ -165,6 +165,16 @@ def test_the_answer_admits_a_row_that_is_better_on_the_test_split(judge):
     assert "does not confirm" not in text(standings)
 
 
+@pytest.mark.parametrize(("saved", "is_confirmed"), [(0.9, True), (0.6, False)])
+def test_the_saved_models_say_whether_the_test_split_confirms_a_gain(judge, saved, is_confirmed):
+    def row(runs, score, saved):
+        return run(runs, 1, score, saved=run(saved, 1, score, members=3))
+
+    unsteady = [0.95, 0.6, 0.7] if is_confirmed else 0.9
+    standings = judge({"erm": row(0.7, 1, 0.7), "a": row(unsteady, 2, saved)})
+    assert ("does not confirm" not in text(standings)) == is_confirmed
+
+
 def test_a_clear_gain_is_confirmed_even_where_many_rows_make_the_places_equal(judge):
     noise = np.array([0.02, -0.02, 0])
     others = {f"m{i}": run(0.75 + 5 * noise, 1, 0) for i in range(6)}
