@@ -1,6 +1,7 @@
 # yaml-language-server: $schema=schema.json
-# Tables whose rows differ on validation. It needs the extra `backbones`, and downloads its data
-# (150 MB) and two pretrained models (190 MB) once. The costly tables run fewer methods.
+# Tables whose rows differ on validation, and one with a shift in the label. It needs the extra
+# `backbones`, and downloads its data (150 MB) and two pretrained models (190 MB) once. The costly
+# tables run fewer methods.
 name: extended
 seeds: 5
 trials: 8
