@@ -51,11 +51,16 @@ def accuracy(probs: ArrayLike, labels: ArrayLike, *, weights: Weights = None) ->
     return _mean(forecast.argmax(1) == truth, weights)
 
 
+def floored_log(probs: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return log-probabilities that stay finite where a probability is 0."""
+    return np.asarray(np.log(np.maximum(probs, SMALLEST_PROBABILITY)))
+
+
 def nll(probs: ArrayLike, labels: ArrayLike, *, weights: Weights = None) -> float:
     """The mean negative log probability of the label, in nats. A zero counts as 1e-12."""
     forecast, truth = _forecast(probs, labels)
     of_label = forecast[np.arange(len(truth)), truth]
-    return _mean(-np.log(np.maximum(of_label, SMALLEST_PROBABILITY)), weights)
+    return _mean(-floored_log(of_label), weights)
 
 
 def brier(probs: ArrayLike, labels: ArrayLike, *, weights: Weights = None) -> float:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from dmharness.contracts.estimator import Estimator
 from dmharness.contracts.task import Predictions, Split
-from dmharness.metrics import SMALLEST_PROBABILITY
+from dmharness.metrics import floored_log
 from dmharness.preprocessing.lazy import Inputs
 
 ROWS_PER_BLOCK = 1 << 14
@@ -41,7 +41,7 @@ class Estimated:
             probs = checked(given, logits[rows].shape, f"predict_proba of '{name}'")
             if probs.min() < 0 or np.abs(probs.sum(1) - 1).max() > 1e-3:
                 raise ValueError(f"'{name}' gave rows that are not probabilities")
-            logits[rows] = np.log(np.maximum(probs, SMALLEST_PROBABILITY))
+            logits[rows] = floored_log(probs)
         # An estimator has no latent, so a task that asks for one gets the logits.
         latent = logits.astype(np.float32)
         return Predictions(split.inputs, logits, latent, split.labels, split.groups)

@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from dmharness import Column, Metrics, Predictions, Problem
-from dmharness.metrics import SMALLEST_PROBABILITY
+from dmharness.metrics import floored_log
 
 from .forecasts import NLL, POSITIVE_ECE, Probabilities
 from .options import Condition
@@ -68,7 +68,7 @@ def _ranking_error(classes: int) -> Column:
 def _as_given(rows: Predictions) -> Predictions:
     """Return the rows as `given-scores` predicts them. Their inputs are the given logits."""
     probs = rows.with_logits(np.asarray(rows.inputs, np.float64)).probs
-    return rows.with_logits(np.log(np.maximum(probs, SMALLEST_PROBABILITY)))
+    return rows.with_logits(floored_log(probs))
 
 
 def _nll_limits(validation: Predictions, *others: Predictions) -> list[float]:
