@@ -295,10 +295,11 @@ def _is_confirmed(standings: Standings, chosen: Row, baseline: Row) -> bool:
     if order[chosen][0] != order[baseline][0]:
         return order[chosen] < order[baseline]
     column = standings.deciding_column(chosen, baseline)
-    gain = advantage(chosen, baseline, column)
     # The answer prints the saved models' gain, in which the search's luck has no part.
     printed = (each for each in standings.report.saved_columns() if each.title == column.title)
     if chosen.saved and baseline.saved and (same := next(printed, None)):
         gain = standings.gain(chosen.saved, baseline.saved, same)
+    else:
+        gain = advantage(chosen, baseline, column)
     least = gain.interval()[0]
     return (gain.value if math.isnan(least) else least) > 0
