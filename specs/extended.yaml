@@ -20,7 +20,7 @@ methods:
   - wasserstein-critic
   - cdan
   - vaub
-  # On the development pairs, lower weights were always worse.
+  # On Office-31's development pairs, a lower weight did worse.
   - {method: information-maximisation, weight: {low: 0.1, high: 1}}
   - neighbour-consistency
   - method: information-maximisation+consistency
